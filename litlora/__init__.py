@@ -1,0 +1,30 @@
+"""LoRA fine-tuning of open language models on one GPU or many."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from litlora.errors import CheckpointError, DataError, InputError, LitLoRAError, OptionError, TrainingError
+
+if TYPE_CHECKING:
+    from litlora.commands.finetune_lora import finetune_lora
+    from litlora.commands.inspect_data import inspect_data
+    from litlora.commands.load import load
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "InputError",
+    "LitLoRAError",
+    "OptionError",
+    "TrainingError",
+    "finetune_lora",
+    "inspect_data",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Commands import torch, which takes seconds that `litlora --help` should not wait for.
+    if name in __all__:
+        return getattr(import_module(f"litlora.commands.{name}"), name)
+    raise AttributeError(f"module 'litlora' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Hugging Face folders in, PEFT adapters out."""

@@ -1,0 +1,1 @@
+"""Files to rows to conversations to masked tokens to batches."""

@@ -1,0 +1,43 @@
+"""Tokenised data, in flat arrays that every rank can map from one copy on disk."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Examples:
+    """An example is one token sequence. A row of the user's file gives one example, or several if it was split.
+
+    Every row has at least one example, and every example at least one trained token.
+    """
+
+    tokens: NDArray[np.int32]  # All examples end to end.
+    trained: NDArray[np.bool_]  # Per token: is it a target? Never the first of an example, which nothing predicts.
+    example_bounds: NDArray[np.int64]  # Example i is tokens[example_bounds[i] : example_bounds[i + 1]].
+    row_bounds: NDArray[np.int64]  # Row j is the examples row_bounds[j] to row_bounds[j + 1] - 1.
+
+    @property
+    def row_count(self) -> int:
+        return len(self.row_bounds) - 1
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.example_bounds)
+
+    def span(self, example: int) -> slice:
+        return slice(self.example_bounds[example], self.example_bounds[example + 1])
+
+    def of_rows(self, rows: NDArray[np.int64]) -> list[int]:
+        return [example for row in rows for example in range(self.row_bounds[row], self.row_bounds[row + 1])]
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir()
+        for array in fields(self):
+            np.save(folder / array.name, getattr(self, array.name))
+
+    @classmethod
+    def open(cls, folder: Path) -> "Examples":
+        return cls(*(np.asarray(np.load(folder / f"{array.name}.npy", mmap_mode="r")) for array in fields(cls)))

@@ -1,0 +1,25 @@
+"""The exceptions that litlora raises. Each message names the cause and the remedy."""
+
+
+class LitLoRAError(Exception):
+    """Base of every error that litlora explains itself."""
+
+
+class InputError(LitLoRAError, ValueError):
+    """Something the user gave us can't be used. The command line exits with status 2."""
+
+
+class OptionError(InputError):
+    """An option is unknown, out of range, or asks for hardware that isn't there."""
+
+
+class DataError(InputError):
+    """The training data or its chat template can't be used."""
+
+
+class CheckpointError(InputError):
+    """A model or adapter is missing, damaged or of a kind that we don't implement."""
+
+
+class TrainingError(LitLoRAError, RuntimeError):
+    """A run that had started could not go on. The command line exits with status 1."""

@@ -1,0 +1,1 @@
+"""The one decoder, in plain torch. It knows nothing of sharding or file formats."""

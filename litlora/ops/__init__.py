@@ -1,0 +1,1 @@
+"""The operations that take the time, each as a plain reference beside its fast version."""

@@ -1,0 +1,1 @@
+"""The typed options behind flags, recipes and Python arguments."""

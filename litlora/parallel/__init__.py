@@ -1,0 +1,1 @@
+"""Starting ranks, and spreading a model over them."""

@@ -1,0 +1,1 @@
+"""The memory estimate, and the value of every `auto`."""

@@ -1,0 +1,1 @@
+"""What each rank does: set up, update, validate, save and report."""
