@@ -1,0 +1,3 @@
+from litlora.cli import main
+
+raise SystemExit(main())

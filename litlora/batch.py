@@ -1,0 +1,64 @@
+"""What one forward pass reads: tokens end to end, with no padding and no batch dimension.
+
+The letters of the shapes, here and everywhere: T packed tokens, S segments, K keys of all segments, N picked tokens,
+D width, V vocabulary, H query heads, G key-value heads, E head size, R the summed rank of a layer's adapters.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A segment is a run of tokens that attend to its keys, causally and aligned at the end.
+
+    It has more keys than tokens where its example's beginning was computed by another segment, or is in a cache.
+    """
+
+    tokens: Tensor  # (T,)
+    positions: Tensor  # (T,), within the example
+    lengths: Tensor  # (T,), of the example: some RoPE scalings depend on it
+    segments: tuple[tuple[int, int], ...]  # Tokens and keys of each, on the host so that reading them never waits
+    token_bounds: Tensor  # (S + 1,), int32
+    key_bounds: Tensor  # (S + 1,), int32
+    longest: int  # No segment has more keys
+    picked: Tensor  # (N,), the tokens that reach the head
+    targets: Tensor | None = None  # (N,), or NO_TARGET. Without targets the model returns logits
+    key_index: Tensor | None = None  # (K,), the token behind each key, or T past the last. None: the keys are in order
+    dropout_keys: Tensor | None = None  # (T,), random 31-bit integers. None: no dropout
+
+    @classmethod
+    def continuing(cls, tokens: Sequence[int], past: int = 0) -> "Batch":
+        """One sequence, of which `past` tokens are in a cache, asking for the next token's logits."""
+        length = past + len(tokens)
+        return cls(
+            tokens=torch.tensor(tokens),
+            positions=torch.arange(past, length),
+            lengths=torch.full((len(tokens),), length),
+            segments=((len(tokens), length),),
+            token_bounds=torch.tensor([0, len(tokens)], dtype=torch.int32),
+            key_bounds=torch.tensor([0, length], dtype=torch.int32),
+            longest=length,
+            picked=torch.tensor([len(tokens) - 1]),
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+        moved = replace(self, **{name: torch.empty_like(t, device=device) for name, t in self.tensors().items()})  # type: ignore[arg-type]
+        moved.refill(self)
+        return moved
+
+    def refill(self, source: "Batch") -> None:
+        """Copy in a batch of the same shapes from the host."""
+        for mine, theirs in zip(self.tensors().values(), source.tensors().values(), strict=True):
+            # From pageable memory, the host would wait for the GPU.
+            mine.copy_(theirs.pin_memory() if mine.is_cuda else theirs, non_blocking=mine.is_cuda)

@@ -1,0 +1,123 @@
+"""A Hugging Face model folder, read as it is."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from litlora.checkpoint.files import read_json
+from litlora.checkpoint.hub import Source
+from litlora.checkpoint.weights import StoredTensor, list_tensors, weight_file_names
+from litlora.errors import CheckpointError
+from litlora.families import FAMILIES
+from litlora.families.family import Family, Unsupported
+from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.model.gpt import GPT
+from litlora.model.lora import LoRALinear
+
+READ_ELEMENTS = 2**22  # The most to read at once, so that loading holds little beyond what it keeps.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The config, known before any weights are downloaded."""
+
+    source: Source
+    model_type: str
+    config: GPTConfig
+
+    @classmethod
+    def open(cls, model: str, token: str | None = None, revision: str | None = None) -> "Checkpoint":
+        source = Source.locate(model, token, revision)
+        path = source.folder / "config.json"
+        if not path.exists():
+            raise CheckpointError(f"{model} has no config.json. Name a whole Hugging Face model, not an adapter.")
+        stored = read_json(path)
+        model_type = str(stored.get("model_type"))
+        if model_type not in FAMILIES:
+            raise CheckpointError(
+                f"{model} has the architecture '{model_type}', which litlora does not implement. "
+                f"Choose a model of one of these: {', '.join(FAMILIES)}."
+            )
+        if stored.get("quantization_config"):
+            raise CheckpointError(f"{model} is quantised, which litlora can't read. Use its unquantised version.")
+        try:
+            checkpoint = cls(source, model_type, FAMILIES[model_type].gpt_config(stored))
+            checkpoint.empty_model(LoRAConfig(), Dtypes())
+        except Unsupported as error:
+            raise CheckpointError(f"{path} asks for {error}, which litlora does not implement.") from None
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+            raise CheckpointError(f"{path} holds a value that makes no model ({error}). Mend or replace it.") from None
+        return checkpoint
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    def empty_model(self, lora: LoRAConfig, dtypes: Dtypes) -> GPT:
+        with torch.device("meta"):
+            return GPT(self.config, lora, dtypes)
+
+    def stored_module(self, module: str, part: str | None = None) -> str:
+        """The checkpoint's name for one of our modules, such as `blocks.3.mlp_norm`, or for a linear layer's part."""
+        *block, name = module.split(".")
+        return self.family.weights[part or name].format(*block[1:])
+
+    def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
+        """Download the weights if need be, and check their names and shapes against the config."""
+        names = weight_file_names(self.source.folder)
+        self.source.require(names, token)
+        tensors: dict[str, StoredTensor] = {}
+        for name in names:
+            if not (self.source.folder / name).exists():
+                raise CheckpointError(f"{self.source.name} has no {name}. litlora reads weights from safetensors only.")
+            tensors |= list_tensors(self.source.folder / name)
+        embedding, head = (tensors.get(self.stored_module(name) + ".weight") for name in ("embedding", "head"))
+        config = self.config
+        if config.tied_head and embedding and head and not _equal(embedding, head):
+            config = replace(config, tied_head=False)  # As Transformers does: a stored head that differs is kept.
+        checkpoint = WeightedCheckpoint(self.source, self.model_type, config, tensors)
+        list(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
+        return checkpoint
+
+
+@dataclass(frozen=True)
+class WeightedCheckpoint(Checkpoint):
+    tensors: Mapping[str, StoredTensor]
+
+    def stored_parameters(self, model: GPT) -> Iterator[tuple[torch.nn.Parameter, list[StoredTensor]]]:
+        """Each frozen parameter, with the stored tensors that make it when stacked along their rows."""
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                continue
+            path, _, kind = name.rpartition(".")
+            module = model.get_submodule(path)
+            if module is model.head and self.config.tied_head:
+                rows: Mapping[str | None, int] = {"embedding": len(parameter)}
+            else:
+                rows = module.parts if isinstance(module, LoRALinear) else {None: len(parameter)}  # type: ignore[assignment]
+            shapes = {f"{self.stored_module(path, part)}.{kind}": (n, *parameter.shape[1:]) for part, n in rows.items()}
+            yield parameter, [self._tensor(*entry) for entry in shapes.items()]
+
+    def embedding_rows(self, ids: Sequence[int]) -> np.ndarray:
+        embedding = self.tensors[self.stored_module("embedding") + ".weight"]
+        return embedding.rows(0, embedding.shape[0])[list(ids)].float().numpy()
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored = self.tensors.get(name)
+        if stored is None or stored.shape != shape or not stored.is_float:
+            found = "lacks it" if stored is None else f"holds {stored.dtype} {list(stored.shape)}"
+            raise CheckpointError(
+                f"The config of {self.source.name} needs {name} as floats of shape {list(shape)}, but the folder "
+                f"{found}. Check that config.json and the weights are from the same model."
+            )
+        return stored
+
+
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    step = max(1, READ_ELEMENTS // first.shape[-1])
+    return first.shape == second.shape and all(
+        torch.equal(first.rows(row, row + step).float(), second.rows(row, row + step).float())
+        for row in range(0, first.shape[0], step)
+    )

@@ -1,0 +1,92 @@
+"""Finding a model's folder, and downloading only the files that a step needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors, utils
+
+from litlora.errors import CheckpointError
+
+_DOWNLOADS = "checkpoints"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
+    "model.safetensors.index.json",
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files are, and where missing ones can be had."""
+
+    folder: Path
+    repo_id: str | None = None
+    revision: str | None = None  # The commit, if the folder is in the hub's cache
+
+    @property
+    def name(self) -> str:
+        """Finds this model again from any working directory."""
+        return self.repo_id if self.repo_id and self.revision else str(self.folder)
+
+    @classmethod
+    def locate(cls, model: str, token: str | None = None, revision: str | None = None) -> "Source":
+        path = Path(model).expanduser()
+        if path.parts[:1] == (_DOWNLOADS,) and len(path.parts) == 3:
+            source = cls(path.absolute(), "/".join(path.parts[1:]))
+            if not all((path / name).exists() for name in ("config.json", "tokenizer.json")):
+                source.fetch(_SMALL_FILES, token)
+            return source
+        if path.is_dir():
+            return cls(path.absolute())
+        if path.exists():
+            raise CheckpointError(f"{model} is a file. Name the model's folder, the one with config.json.")
+        if not _is_repo_id(model):
+            raise CheckpointError(f"There is no folder {model}. Name a Hugging Face folder, or a hub id as org/name.")
+        if (_DOWNLOADS / path / "config.json").exists():
+            return cls.locate(str(_DOWNLOADS / path), token)
+        source = cls(path, model, revision or "main")
+        snapshot = source.fetch(_SMALL_FILES, token)
+        return replace(source, folder=snapshot, revision=snapshot.name)
+
+    def require(self, names: Sequence[str], token: str | None) -> None:
+        """Download those of the files that are absent, where they can be had."""
+        if self.repo_id and (absent := [name for name in names if not (self.folder / name).exists()]):
+            self.fetch(absent, token)
+
+    def fetch(self, patterns: Sequence[str], token: str | None) -> Path:
+        assert self.repo_id is not None
+        place = {"revision": self.revision} if self.revision else {"local_dir": self.folder}
+        try:
+            folder = huggingface_hub.snapshot_download(self.repo_id, allow_patterns=list(patterns), token=token, **place)
+        except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise CheckpointError(_explain(self.repo_id, error)) from None
+        return Path(folder)
+
+
+def _is_repo_id(name: str) -> bool:
+    try:
+        utils.validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def _explain(repo_id: str, error: BaseException) -> str:
+    # The hub client wraps some refusals in the error for a file that is not in its cache.
+    refusal = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(refusal, errors.GatedRepoError):
+        return f"{repo_id} is gated. Accept its terms at https://huggingface.co/{repo_id}, then {log_in}."
+    if isinstance(refusal, errors.RepositoryNotFoundError):
+        return f"{repo_id} is neither a folder nor a model on the hub. Check the name. If it is private, {log_in}."
+    if refusal is not None and refusal.response.status_code in (401, 403):
+        return f"{repo_id} is not a folder, and the hub refused it. If it is gated or private, get access and {log_in}."
+    reason = str(error).splitlines()[0].rstrip(".")
+    return f"Could not download {repo_id}: {reason}. Check the connection and the disk, or name a local folder."

@@ -1,0 +1,26 @@
+"""Mistral: Llama with an optional sliding window on every block."""
+
+from typing import Any
+
+from litlora.families.family import Family, Settings, Unsupported
+from litlora.families.llama import LLAMA
+
+
+def _config(settings: Settings) -> dict[str, Any]:
+    if "layer_types" in settings:  # Transformers loads such a folder as another architecture, Ministral.
+        raise Unsupported("layer_types in a Mistral model")
+    return {"windows": (settings["sliding_window"],) * settings["num_hidden_layers"]}
+
+
+MISTRAL = Family(
+    model_type="mistral",
+    defaults={
+        **LLAMA.defaults,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+    config=_config,
+    weights=LLAMA.weights,
+)

@@ -1,0 +1,48 @@
+"""Qwen2 and 2.5, with biases on q, k and v, and Qwen3, with a norm on each head of q and k."""
+
+from litlora.families.family import Family, Settings, Unsupported
+from litlora.families.llama import LLAMA
+
+
+def _windows(settings: Settings) -> tuple[int | None, ...]:
+    window = settings["sliding_window"] if settings["use_sliding_window"] else None
+    kinds = settings.get("layer_types") or [
+        "sliding_attention" if index >= settings["max_window_layers"] else "full_attention"
+        for index in range(settings["num_hidden_layers"])
+    ]
+    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise Unsupported(f"the layer type '{min(unknown)}'")
+    return tuple(window if kinds[i] == "sliding_attention" else None for i in range(settings["num_hidden_layers"]))
+
+
+QWEN2 = Family(
+    model_type="qwen2",
+    defaults={
+        **LLAMA.defaults,
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    },
+    config=lambda settings: {"windows": _windows(settings), "qkv_bias": True},
+    weights=LLAMA.weights,
+)
+
+QWEN3 = Family(
+    model_type="qwen3",
+    defaults={**QWEN2.defaults, "head_dim": 128},
+    config=lambda settings: {
+        "windows": _windows(settings),
+        "qkv_bias": settings["attention_bias"],
+        "projection_bias": settings["attention_bias"],
+        "qk_norm": True,
+    },
+    weights={
+        **LLAMA.weights,
+        "query_norm": "model.layers.{}.self_attn.q_norm",
+        "key_norm": "model.layers.{}.self_attn.k_norm",
+    },
+)

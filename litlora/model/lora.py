@@ -1,0 +1,83 @@
+"""The model's only linear layer."""
+
+import hashlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litlora.model.config import LoRAConfig
+from litlora.ops.adapted_matmul import adapted_matmul
+from litlora.ops.dropout import KEY_RANGE, keyed_dropout
+from litlora.ops.log_probs import log_probs
+
+
+def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
+
+
+class LoRALinear(nn.Module):
+    """Projections that share an input, stacked into one frozen matmul. Each adapted part has its own A and B.
+
+    `lora_a` and `lora_b` stack those of the adapted parts along their rows, as `weight` stacks all parts.
+    """
+
+    channel_keys: Tensor
+
+    def __init__(self, inputs: int, parts: dict[str, int], bias: bool, lora: LoRAConfig, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.parts = parts
+        self.adapted = {name: rows for name, rows in parts.items() if name in lora.parts}
+        self.rank, self.scale, self.dropout = lora.rank, lora.alpha / lora.rank, lora.dropout
+        self.weight = frozen(sum(parts.values()), inputs, dtype=dtype)
+        self.bias = frozen(sum(parts.values()), dtype=dtype) if bias else None
+        if self.adapted:
+            self.lora_a = nn.Parameter(torch.empty(len(self.adapted) * lora.rank, inputs, dtype=torch.float32))
+            self.lora_b = nn.Parameter(torch.empty(sum(self.adapted.values()), lora.rank, dtype=torch.float32))
+            keys = torch.empty(len(self.adapted), inputs, dtype=torch.int64)
+            self.register_buffer("channel_keys", keys, persistent=False)
+
+    def initial_values(self, seed: int, name: str) -> dict[str, Tensor]:
+        """A as PEFT draws it, B at zero, and dropout's keys. Each part's depend on the seed and its name alone."""
+        inputs, downs, keys = self.weight.shape[1], [], []
+        for part in self.adapted:
+            digest = hashlib.blake2b(f"{seed} {name} {part}".encode(), digest_size=7).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(digest, "little"))
+            downs.append((2 * torch.rand(self.rank, inputs, generator=generator) - 1) * inputs**-0.5)
+            keys.append(torch.randint(KEY_RANGE, (inputs,), generator=generator) | 1)
+        return {"lora_a": torch.cat(downs), "lora_b": torch.zeros(self.lora_b.shape), "channel_keys": torch.stack(keys)}
+
+    def forward(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:  # (T, in) -> (T, out)
+        if not self.adapted:
+            return F.linear(x, self.weight, self.bias)
+        if dropout_keys is None:
+            y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up())
+            return y if self.bias is None else y + self.bias
+        return torch.addmm(F.linear(x, self.weight, self.bias), self._low(x, dropout_keys), self._up().T)
+
+    def _low(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:  # (T, in) -> (T, R)
+        down = self.lora_a.to(x.dtype)
+        if dropout_keys is None:
+            return x @ down.T
+        lows = [
+            keyed_dropout(x, dropout_keys, keys, self.dropout) @ part.T
+            for part, keys in zip(down.split(self.rank), self.channel_keys.unbind(), strict=True)
+        ]
+        return torch.cat(lows, 1) / (1 - self.dropout)
+
+    def _up(self) -> Tensor:  # (out, R): every B, scaled, at its own part's rows and columns
+        up = (self.lora_b * self.scale).to(self.weight.dtype)
+        if len(self.parts) == 1:
+            return up
+        ups = dict(zip(self.adapted, up.split(list(self.adapted.values())), strict=True))
+        return torch.block_diag(*(ups[name] if name in ups else up.new_empty(n, 0) for name, n in self.parts.items()))
+
+
+class Head(LoRALinear):
+    """With targets it returns their log-probabilities. That happens here, where a sharded weight is gathered."""
+
+    def forward(self, x: Tensor, dropout_keys: Tensor | None = None, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return super().forward(x, dropout_keys)
+        adapter = (self._low(x, dropout_keys), self._up()) if self.adapted else ()
+        return log_probs(x, self.weight, targets, *adapter)

@@ -1,0 +1,86 @@
+"""Causal attention inside the segments of a packed batch."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litlora.batch import Batch
+
+
+def attention(
+    q: Tensor,  # (T, H, E)
+    k: Tensor,  # (T, G, E), or (K, G, E) from a cache
+    v: Tensor,  # as k
+    batch: Batch,
+    window: int | None,  # A query sees this many keys, its own included
+) -> Tensor:  # (T, H, E)
+    if batch.key_index is not None:
+        k, v = _GatherKeys.apply(k, batch.key_index), _GatherKeys.apply(v, batch.key_index)
+    kernel = flash_attention if has_flash_attention(q.device, q.dtype, q.shape[-1]) else attention_reference
+    return kernel(q, k, v, batch, window)
+
+
+def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None) -> Tensor:
+    """Torch's own attention, a segment at a time. It runs on every device and in every dtype."""
+    if q.is_cuda:  # Without flash attention, grouped heads would fall to the kernel that stores every score.
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    token_counts, key_counts = map(list, zip(*batch.segments, strict=True))
+    queries = q[None].split(token_counts, 1)
+    keys, values = (t[None, : sum(key_counts)].split(key_counts, 1) for t in (k, v))
+    mixed = []
+    for (tokens, seen), *segment in zip(batch.segments, queries, keys, values, strict=True):
+        sliding = window is not None and window < seen
+        masked = sliding or 1 < tokens < seen  # `is_causal` aligns at the start, so it suits only equal lengths.
+        mask = causal_mask(tokens, seen, window if sliding else None, q.dtype, q.device) if masked else None
+        by_head = (t.transpose(1, 2) for t in segment)
+        y = F.scaled_dot_product_attention(*by_head, mask, is_causal=not masked and tokens > 1, enable_gqa=True)  # type: ignore[call-arg]
+        mixed.append(y[0].transpose(0, 1))
+    return torch.cat(mixed)
+
+
+@functools.lru_cache(maxsize=32)  # Every layer saves its mask for the backward pass, so they had better share one.
+def causal_mask(tokens: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    hidden = torch.full((tokens, keys), -torch.inf, dtype=dtype, device=device)
+    future = hidden.triu(keys - tokens + 1)
+    return future if window is None else future + hidden.tril(keys - tokens - window)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None) -> Tensor:
+    """All segments in one kernel. This is the op under `varlen_attn`, which lacks grouped heads on torch 2.11."""
+    sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    bounds = (batch.token_bounds, batch.key_bounds, batch.longest, batch.longest)
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, **sliding
+    )[0]
+
+
+@functools.cache
+def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    if device.type != "cuda" or head_size % 8:  # Torch's check assumes the padding that only its wrapper adds.
+        return False
+    probe = torch.empty(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
+    with torch.enable_grad():  # Some cards have the forward kernel for a head size but not the backward one.
+        return torch.backends.cuda.can_use_flash_attention(
+            torch.backends.cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)  # type: ignore[call-arg]
+        )
+
+
+class _GatherKeys(torch.autograd.Function):
+    """`index_select`, whose backward sums in float32 and drops the keys past the last segment.
+
+    Many segments add to a shared token's gradient, and flash attention leaves that of an unused key unwritten.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.tokens = len(x)
+        return x.index_select(0, index.clamp(max=len(x) - 1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        summed = gradient.new_zeros((ctx.tokens + 1, *gradient.shape[1:]), dtype=torch.float32)
+        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float())[:-1].to(gradient.dtype), None

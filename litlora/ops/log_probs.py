@@ -1,0 +1,100 @@
+"""The log-probability of each target, without ever holding all logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._triton import has_triton
+
+from litlora.batch import NO_TARGET
+from litlora.ops.adapted_matmul import matmul_with_tail
+
+_CPU_CHUNK_BYTES = 24 * 2**20  # Larger blocks come fresh from the kernel each time, and their page faults show.
+_GPU_CHUNK_BYTES = 512 * 2**20
+_CPU_SOFTMAX_ROWS, _GPU_SOFTMAX_ROWS = 8, 256  # Of the float32 copy, which on a CPU should stay in cache.
+
+
+def log_probs_reference(
+    hidden: Tensor,  # (N, D)
+    weight: Tensor,  # (V, D), frozen
+    targets: Tensor,  # (N,)
+    low: Tensor | None = None,  # (N, R), the head adapter's inner activations
+    up: Tensor | None = None,  # (V, R), scaled
+) -> Tensor:  # (N,), float32, 0 at NO_TARGET
+    logits = hidden @ weight.T if low is None or up is None else hidden @ weight.T + low @ up.T
+    return -F.cross_entropy(logits.float(), targets, ignore_index=NO_TARGET, reduction="none")
+
+
+def log_probs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, low: Tensor | None = None, up: Tensor | None = None
+) -> Tensor:
+    """Makes the logits a chunk at a time, and takes each chunk's gradient before dropping it."""
+    return _LogProbs.apply(hidden, weight, targets, low, up, torch.is_grad_enabled())
+
+
+def chunk_rows(vocab_size: int, dtype: torch.dtype, device: torch.device) -> int:
+    budget = _CPU_CHUNK_BYTES if device.type == "cpu" else _GPU_CHUNK_BYTES
+    return max(256, budget // (vocab_size * dtype.itemsize) // 256 * 256)
+
+
+def softmax_gradient_reference_(
+    logits: Tensor,  # (N, V), overwritten with the gradient of each row's result
+    targets: Tensor,  # (N,)
+) -> Tensor:  # (N,), float32 log-probabilities. Rows with NO_TARGET hold finite values that mean nothing
+    rows = _CPU_SOFTMAX_ROWS if logits.is_cpu else _GPU_SOFTMAX_ROWS
+    wanted = targets.clamp(min=0)[:, None]
+    pieces = []
+    for piece, columns in zip(logits.split(rows), wanted.split(rows), strict=True):
+        every = piece.float().log_softmax(-1)
+        pieces.append(every.gather(1, columns))
+        piece.copy_(every.exp_().neg_())
+    result = torch.cat(pieces)
+    logits.scatter_(1, wanted, -result.expm1().to(logits.dtype))
+    return result[:, 0]
+
+
+def softmax_gradient_(logits: Tensor, targets: Tensor) -> Tensor:
+    if logits.is_cuda and has_triton():
+        from litlora.ops import softmax_triton  # Triton is not installed with CPU builds of torch.
+
+        return softmax_triton.softmax_gradient_(logits, targets)
+    return softmax_gradient_reference_(logits, targets)
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    size = chunk_rows(len(weight), weight.dtype, weight.device)
+    return [slice(first, first + size) for first in range(0, len(hidden), size)]
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, low: Tensor | None, up: Tensor | None, training: bool
+    ) -> Tensor:
+        results, d_hidden = [], torch.empty_like(hidden)
+        for rows in _chunks(hidden, weight):
+            logits = hidden[rows] @ weight.T if low is None else matmul_with_tail(hidden[rows], weight, low[rows], up)
+            results.append(softmax_gradient_(logits, targets[rows]))
+            if training:
+                torch.mm(logits, weight, out=d_hidden[rows])
+            del logits  # Or it would still be held while the next chunk is made.
+        ctx.save_for_backward(d_hidden, targets, *(() if low is None else (hidden, weight, low, up)))
+        return torch.cat(results).masked_fill_(targets == NO_TARGET, 0)
+
+    @staticmethod
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, targets, *adapted = ctx.saved_tensors
+        factors = d_result.masked_fill(targets == NO_TARGET, 0)[:, None]
+        d_hidden = (d_hidden * factors).to(d_hidden.dtype)
+        if not adapted:
+            return d_hidden, None, None, None, None, None
+        # The gradient of `up` sums over tokens, each with a factor that is known only now, so make the logits again.
+        hidden, weight, low, up = adapted
+        d_low, d_up = torch.empty_like(low), torch.zeros_like(up, dtype=torch.float32)
+        for rows in _chunks(hidden, weight):
+            d_logits = matmul_with_tail(hidden[rows], weight, low[rows], up)
+            softmax_gradient_(d_logits, targets[rows])
+            d_low[rows] = d_logits @ up * factors[rows]
+            d_up += d_logits.T @ (low[rows] * factors[rows]).to(low.dtype)
+        return d_hidden, None, None, d_low, d_up.to(up.dtype), None

@@ -1,0 +1,176 @@
+"""The options of a fine-tuning run. Flags, recipe keys, Python arguments and `--help` all derive from these."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from litlora.errors import OptionError
+from litlora.options.data import DataOptions
+
+Precision = Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"]
+WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none"]
+Accelerator = Literal["auto", "cuda", "mps", "cpu"]
+
+
+def _require(name: str, value: float | None, lowest: float, below: float = math.inf) -> None:
+    if value is not None and not lowest <= value < below:
+        upper = "" if below == math.inf else f" and below {below}"
+        raise OptionError(f"{name} is {value}, but must be at least {lowest}{upper}.")
+
+
+def _require_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise OptionError(f"{name} is {value}, but must be above 0.")
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """The length and shape of the run."""
+
+    global_batch_size: int = 16
+    """Rows per update, over all ranks."""
+    micro_batch_size: int | None = None
+    """An upper limit on examples per forward pass. It changes memory and speed, never the result."""
+    epochs: int | None = None
+    """Passes over the data. Unset, one, or as many as `max_steps` needs."""
+    max_steps: int | None = None
+    """Stop after this many updates."""
+    max_time: float | None = None
+    """Stop and save after this many seconds of training."""
+    max_seq_length: int | None = None
+    """The most tokens in one example. Unset, the model's context."""
+    lr_warmup_steps: int | None = None
+    """Updates over which the learning rate rises to its peak, before the cosine decay. Unset, a twentieth of the run."""
+    min_lr: float = 0.0
+    """Where the cosine decay ends."""
+    max_norm: float | None = 1.0
+    """Clip the gradient to this norm. null turns clipping off."""
+    save_interval: int | None = None
+    """Updates between saved adapters. Unset, one every 10 minutes."""
+    log_interval: int | None = None
+    """Forward passes between log lines, which come at the end of an update. Unset, at most one a second."""
+
+    def __post_init__(self) -> None:
+        counts = ("global_batch_size", "micro_batch_size", "epochs", "max_steps", "save_interval", "log_interval")
+        for name in (*counts, "max_time", "max_norm"):
+            _require_positive(f"train.{name}", getattr(self, name))
+        _require("train.max_seq_length", self.max_seq_length, 2)
+        _require("train.lr_warmup_steps", self.lr_warmup_steps, 0)
+        _require("train.min_lr", self.min_lr, 0)
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    """Validation."""
+
+    interval: int | None = None
+    """Updates between validations. Unset, a tenth of the run."""
+    max_iters: int = 100
+    """Validations during training read at most this many global batches. The first and the last read all rows."""
+    initial_validation: bool = True
+    """Validate before the first update."""
+    final_validation: bool = True
+    """Validate after the last update."""
+    max_new_tokens: int = 0
+    """If above 0, each validation also prints an answer of up to this many tokens."""
+    evaluate_example: Literal["first", "random"] | int = "first"
+    """The validation example that is answered: `first`, `random` or its index from 0."""
+
+    def __post_init__(self) -> None:
+        _require_positive("eval.interval", self.interval)
+        _require_positive("eval.max_iters", self.max_iters)
+        _require("eval.max_new_tokens", self.max_new_tokens, 0)
+        if isinstance(self.evaluate_example, int):
+            _require("eval.evaluate_example", self.evaluate_example, 0)
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """AdamW."""
+
+    lr: float = 2e-4
+    """The peak learning rate."""
+    weight_decay: float = 0.0
+    """Decoupled decay of the adapters' weights."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """Decay rates of the gradient's mean and of its square."""
+
+    def __post_init__(self) -> None:
+        _require("optimizer.lr", self.lr, 0)
+        _require("optimizer.weight_decay", self.weight_decay, 0)
+        for beta in self.betas:
+            _require("optimizer.betas", beta, 0, below=1)
+
+
+@dataclass(frozen=True)
+class FinetuneOptions:
+    """Train LoRA adapters."""
+
+    checkpoint_dir: str = ""
+    """The model: a Hugging Face folder, a hub id, or `checkpoints/org/name`, which is downloaded there if absent."""
+    out_dir: str = "out/finetune/lora"
+    """Where the run is written. If it holds a run already, the new one goes to a numbered sibling."""
+    accelerator: Accelerator = "auto"
+    """`auto` tries CUDA, then Apple's MPS, then the CPU."""
+    devices: int | Literal["auto"] = 1
+    """The number of ranks. `auto` or -1 takes every GPU."""
+    wrap_policy: Literal["auto", WrapPolicy] = "auto"
+    """How several ranks shard the model. `none` gives each a whole copy, and `auto` picks it where that fits."""
+    precision: Precision | None = None
+    """Unset, bfloat16 where it is native; else float16 on a GPU, unless the model overflows it; else float32."""
+    grad_checkpoint: Literal["auto"] | bool = "auto"
+    """Recompute each block in the backward pass to save memory. `auto` does so if the longest example needs it."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile the blocks. `auto` does so if the run is long enough to repay it."""
+    cuda_graphs: bool = True
+    """Replay each pass as a CUDA graph, where there is flash attention and the model is not sharded."""
+    lora_r: int = 16
+    """Inner width of each adapter. Adapter size and optimizer memory grow in proportion."""
+    lora_alpha: float | None = None
+    """An adapter's output is scaled by `lora_alpha / lora_r`. Unset, it equals `lora_r`."""
+    lora_dropout: float = 0.0
+    """Dropout on each adapter's input."""
+    lora_query: bool = True
+    """Adapt attention's query projection."""
+    lora_key: bool = True
+    """Adapt attention's key projection."""
+    lora_value: bool = True
+    """Adapt attention's value projection."""
+    lora_projection: bool = True
+    """Adapt attention's output projection."""
+    lora_mlp: bool = True
+    """Adapt the MLP's linear layers."""
+    lora_head: bool = False
+    """Adapt the output head. A tied embedding stays as it is."""
+    lora_layers: int | None = None
+    """Adapt only the last N blocks, and stop the backward pass there. Unset, all."""
+    data: DataOptions = field(default_factory=DataOptions)
+    train: TrainOptions = field(default_factory=TrainOptions)
+    eval: EvalOptions = field(default_factory=EvalOptions)
+    optimizer: OptimizerOptions = field(default_factory=OptimizerOptions)
+    logger_name: Literal["csv"] = "csv"
+    """The logger that writes to `logs/`."""
+    seed: int = 1337
+    """Fixes the adapters' start, the validation split, the order of the data and dropout."""
+    access_token: str | None = field(default=None, repr=False)
+    """A Hugging Face token for gated models. Unset, `HF_TOKEN` or the stored login. It is never written anywhere."""
+
+    def __post_init__(self) -> None:
+        if not self.checkpoint_dir:
+            raise OptionError("No model was given. Name a folder or a hub id, or set checkpoint_dir in the recipe.")
+        if self.devices not in ("auto", -1):
+            _require_positive("devices", int(self.devices))
+        for name in ("lora_r", "lora_alpha", "lora_layers"):
+            _require_positive(name, getattr(self, name))
+        _require("lora_dropout", self.lora_dropout, 0, below=1)
+        _require("seed", self.seed, 0, below=2**63)
+        if not self.adapted_parts:
+            raise OptionError("Every lora_* target is false, so nothing would train. Set one, such as lora_query.")
+        if self.train.min_lr > self.optimizer.lr:
+            raise OptionError(f"train.min_lr ({self.train.min_lr}) must not exceed optimizer.lr ({self.optimizer.lr}).")
+
+    @property
+    def adapted_parts(self) -> frozenset[str]:
+        chosen = {name: getattr(self, f"lora_{name}") for name in ("query", "key", "value", "projection", "head")}
+        chosen |= dict.fromkeys(("gate", "up", "down"), self.lora_mlp)
+        return frozenset(name for name, wanted in chosen.items() if wanted)
