@@ -1,7 +1,14 @@
 """The `data.*` options."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+from litlora.errors import OptionError
+
+PromptStyle = Literal["auto", "template", "alpaca", "plain"]
+_SET_BY_LITLORA = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
+_FIELD_OPTIONS = ("prompt_field", "response_field", "messages_field", "text_field")
 
 
 @dataclass(frozen=True)
@@ -9,22 +16,60 @@ class DataOptions:
     """What to train on."""
 
     path: str | list[str] | None = None
-    """A file, several files or a folder. `--data FILE` is short for it. Unset, a small demo set is used."""
+    """A file, several files, a folder or a hub dataset. `--data FILE` is short for it. Unset, a demo set is used."""
     val_path: str | list[str] | None = None
     """Validation data. Unset, a share of the training rows is held out."""
     val_split_fraction: float | None = None
     """The share of rows to hold out. Unset, 0.05 up to 1,000 rows. 0 turns validation off."""
     mask_prompt: bool = True
     """Train on the answers and their stop token only."""
-    prompt_style: Literal["auto", "alpaca"] = "auto"
-    """`auto` is the model's own chat template."""
+    prompt_style: PromptStyle = "auto"
+    """`auto` is the chat template, unless there is none or the model never learned its tokens: then `alpaca` for single
+    turns and `plain` for conversations and tools. `template` is the chat template in any case."""
     chat_template: str | None = None
     """A `.jinja` file to use in place of the model's template."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
-    prompt_field: str | None = None
-    """The field that holds the prompt, where it can't be recognised."""
+    prompt_field: str | list[str] | None = None
+    """The field that holds the prompt, where it can't be recognised. An `input` or `context` field is added to it.
+    A list joins exactly those fields."""
     response_field: str | None = None
     """The field that holds the answer, where it can't be recognised."""
+    messages_field: str | None = None
+    """The field that holds a conversation, where it can't be recognised."""
+    text_field: str | None = None
+    """The field that holds plain text, where it can't be recognised."""
     response_marker: str | None = None
-    """In `text` rows, train only on what follows this string."""
+    """In `text` rows, train only on what follows the last occurrence of this string."""
+    keep_reasoning: bool = True
+    """Train on the reasoning fields of the answers. Turn it off for a template that has no place for them."""
+    skip_refused_rows: bool = False
+    """Skip and count the rows that the chat template rejects or would drop text from, instead of stopping."""
+
+    def __post_init__(self) -> None:
+        for name in ("path", "val_path", "chat_template", "response_marker", *_FIELD_OPTIONS):
+            if getattr(self, name) in ("", []):
+                raise OptionError(f"--data.{name} is empty. Give it a value or leave it out.")
+        if self.val_split_fraction is not None and not 0 <= self.val_split_fraction < 1:
+            raise OptionError(f"--data.val_split_fraction is {self.val_split_fraction}. Use at least 0 and less than 1.")
+        if self.prompt_style not in get_args(PromptStyle):
+            raise OptionError(f"--data.prompt_style is {self.prompt_style!r}. Use one of {get_args(PromptStyle)}.")
+        if self.chat_template and self.prompt_style in ("alpaca", "plain"):
+            raise OptionError(f"--data.prompt_style {self.prompt_style} replaces --data.chat_template. Give only one.")
+        if sum(map(bool, (self.prompt_field or self.response_field, self.messages_field, self.text_field))) > 1:
+            raise OptionError(
+                "Give only one of --data.text_field, --data.messages_field, "
+                "and --data.prompt_field with --data.response_field."
+            )
+        if self.response_marker and not self.mask_prompt:
+            raise OptionError("--data.response_marker masks the prompt, but --data.mask_prompt is false. Give only one.")
+        self._check_template_kwargs()
+
+    def _check_template_kwargs(self) -> None:
+        """They are written into the saved template as literals, so they must be plain values."""
+        if taken := [name for name in self.template_kwargs if name in _SET_BY_LITLORA]:
+            raise OptionError(f"--data.template_kwargs can't set {taken}, which come from the data and the tokenizer.")
+        try:
+            json.dumps(self.template_kwargs, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"--data.template_kwargs must hold JSON values: {error}. Put dates in quotes.") from None

@@ -1,0 +1,40 @@
+"""Parsing the JSON in a user's data, within the limits that everything after it relies on."""
+
+import json
+import re
+from typing import Any
+
+from litlora.errors import DataError
+
+MAX_NESTING = 64
+TOO_DEEP = f"The JSON nests more than {MAX_NESTING} levels deep, which is the limit. Flatten or remove it."
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise DataError(TOO_DEEP) from None
+    except ValueError as error:
+        raise DataError(f"{what} should be JSON, but {text[:60]!r} is not: {error}. Mend it.") from None
+    check_json(value, text)
+    return value
+
+
+def check_json(value: Any, text: str) -> None:
+    """Refuse a value, parsed from `text`, that would overflow a template's stack or that no tokenizer accepts."""
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        level = [value] if isinstance(value, dict | list) else []
+        for _ in range(MAX_NESTING):
+            members = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [member for group in members for member in group if isinstance(member, dict | list)]
+        if level:
+            raise DataError(TOO_DEEP)
+    if _SURROGATE_ESCAPE.search(text):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise DataError(f"The text holds {half!a}, half of a character such as an emoji. Remove it.") from None

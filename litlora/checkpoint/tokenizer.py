@@ -1,0 +1,154 @@
+"""A checkpoint's tokenizer, with its chat template and the tokens that stop generation."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from litlora.checkpoint.files import read_json, write_json
+from litlora.checkpoint.messages import read_messages, read_tools
+from litlora.checkpoint.template import (
+    ChatTemplate,
+    Style,
+    TemplateRefusal,
+    choose_by_tools,
+    style_source,
+    with_defaults,
+)
+from litlora.errors import CheckpointError, DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenizer:
+    backend: tokenizers.Tokenizer = field(repr=False)  # Adds, cuts and pads nothing, and leaves offsets untrimmed.
+    definition: str = field(repr=False)  # The tokenizer.json to save, which still adds BOS for other programs.
+    special_tokens: dict[str, str]  # By the names that templates use, such as `eos_token`.
+    adds_bos: bool  # Did the model's pretraining text begin with BOS?
+    stop_ids: frozenset[int]
+    template: ChatTemplate | None = field(repr=False)
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Tokenizer":
+        settings = _read_optional(folder / "special_tokens_map.json") | {
+            name: value for name, value in _read_optional(folder / "tokenizer_config.json").items() if value is not None
+        }
+        config = _read_optional(folder / "config.json")
+        configs = [_read_optional(folder / "generation_config.json"), config, config.get("text_config") or {}]
+        try:
+            backend = _read_backend(folder / "tokenizer.json", settings)
+            special_tokens = _special_tokens(backend, settings, configs)
+            source = _template_source(folder, settings)
+        except Exception as error:  # The tokenizers library raises nothing more specific.
+            raise CheckpointError(
+                f"Can't read the tokenizer in {folder}: {error}. It needs a tokenizer.json, which "
+                "`AutoTokenizer.from_pretrained(folder).save_pretrained(folder)` writes from older formats."
+            ) from None
+        eos_id = backend.token_to_id(special_tokens.get("eos_token", ""))
+        if eos_id is None:
+            raise CheckpointError(f"The tokenizer in {folder} has no EOS. Set `eos_token` in tokenizer_config.json.")
+        bos = special_tokens.get("bos_token")
+        adds_bos = bool(bos) and (settings.get("add_bos_token") is True or backend.encode("a").tokens[:1] == [bos])
+        definition = backend.to_str()
+        backend.post_processor = None
+        stop_ids = frozenset([eos_id, *_configured_ids(configs, "eos_token_id")])
+        template = ChatTemplate(source, special_tokens) if source else None
+        return cls(backend, definition, special_tokens, adds_bos, stop_ids, template)
+
+    @property
+    def eos(self) -> str:
+        return self.special_tokens["eos_token"]
+
+    @property
+    def bos(self) -> str:
+        """What plain text begins with: empty for a model that uses no BOS."""
+        return self.special_tokens["bos_token"] if self.adds_bos else ""
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode(list(map(int, ids)), skip_special_tokens=False)
+
+    def encode_prompt(self, prompt: str | list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
+        """The tokens after which the model answers. A string is one user turn."""
+        template = self.template or self.style_template("text")
+        messages = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        try:
+            return self.encode(template.render(messages, read_tools(tools), add_generation_prompt=True))
+        except TemplateRefusal as refusal:
+            raise DataError(f"The chat template {refusal}. Change the prompt to suit it.") from None
+
+    def style_template(self, style: Style) -> ChatTemplate:
+        return ChatTemplate(with_defaults(style_source(style), {"add_bos": self.adds_bos}), self.special_tokens)
+
+    def with_eos(self, token: int) -> "Tokenizer":
+        special_tokens = self.special_tokens | {"eos_token": self.backend.id_to_token(token)}
+        return replace(self, special_tokens=special_tokens, stop_ids=self.stop_ids | {token})
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
+        settings = {
+            # The generic class takes tokenizer.json as it is. A model's own class may rebuild parts of it.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "add_bos_token": self.adds_bos,
+        }
+        write_json(folder / "tokenizer_config.json", settings | self.special_tokens)
+        write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_ids)})
+        if self.template:
+            (folder / "chat_template.jinja").write_text(self.template.source, encoding="utf-8")
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_backend(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_file(str(path))
+    backend.no_truncation()
+    backend.no_padding()
+    # Some checkpoints list their newest tokens only in tokenizer_config.json.
+    known = backend.get_added_tokens_decoder()
+    for token_id, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if int(token_id) not in known:
+            backend.add_tokens([tokenizers.AddedToken(**token)])
+    return backend
+
+
+def _configured_ids(configs: list[dict[str, Any]], key: str) -> list[int]:
+    values = [config.get(key) for config in configs]
+    ids = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return [item for item in ids if isinstance(item, int) and item >= 0]
+
+
+def _special_tokens(
+    backend: tokenizers.Tokenizer, settings: dict[str, Any], configs: list[dict[str, Any]]
+) -> dict[str, str]:
+    tokens = {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+    for name in ("bos_token", "eos_token"):
+        if ids := _configured_ids(configs, f"{name}_id"):
+            tokens.setdefault(name, backend.id_to_token(ids[0]))
+    tokens = {name: token for name, token in tokens.items() if token}
+    # A token that is only in the vocabulary would be split into pieces when a template writes it.
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([t for t in tokens.values() if t not in added and backend.token_to_id(t) is not None])
+    return tokens
+
+
+def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
+    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    sources = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.exists()}
+    if "default" not in sources:
+        stored = settings.get("chat_template") or _read_optional(folder / "chat_template.json").get("chat_template")
+        named = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
+        sources = {entry["name"]: entry["template"] for entry in named} | sources
+    default = sources.get("default")
+    return choose_by_tools(default, sources["tool_use"]) if default and "tool_use" in sources else default

@@ -1,0 +1,113 @@
+"""A row's fields to what it says: a conversation or a document."""
+
+from typing import Any, NamedTuple
+
+from litlora.checkpoint.json_text import parse_json
+from litlora.checkpoint.messages import Message, Tool, as_text, is_turn_list, read_messages, read_tools
+from litlora.data.layouts import Layout
+from litlora.errors import DataError
+from litlora.options.data import DataOptions
+
+
+class NothingToTrain(Exception):
+    """The row is well formed but teaches nothing. The message is the reason for skipping it."""
+
+
+class Document(NamedTuple):
+    text: str
+    answer_start: int  # 0 without a response marker.
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Tool] | None
+    answers: list[int]  # The indices of the messages to train on.
+
+    @property
+    def is_single_turn(self) -> bool:
+        roles = [message["role"] for message in self.messages]
+        extras = self.tools or self.messages[-1].keys() & {"tool_calls", "reasoning_content"}
+        return roles in (["user", "assistant"], ["system", "user", "assistant"]) and not extras
+
+
+def is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def read_content(fields: dict[str, Any], layout: Layout, options: DataOptions) -> Conversation | Document:
+    if layout.text is not None:
+        return _document(fields[layout.text], options.response_marker)
+    extras = {part: fields[name] for part, name in layout.extra_fields.items() if not is_empty(fields[name])}
+    if layout.messages is not None:
+        messages = [] if is_empty(fields[layout.messages]) else read_messages(fields[layout.messages])
+    else:
+        messages = read_messages(_pair_turns(fields, layout, extras))
+    if system := as_text(extras.get("system")):
+        if not messages or messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif system not in messages[0]["content"]:
+            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+    if not options.keep_reasoning:
+        for message in messages:
+            message.pop("reasoning_content", None)
+            message.pop("thinking", None)
+    # An assistant's turn that opens the conversation answers nothing, and no template can prompt for it.
+    answers = [index for index, message in enumerate(messages) if index and _is_answer(message)]
+    if not answers:
+        raise NothingToTrain("no answer to train on")
+    return Conversation(messages, read_tools(extras.get("tools")), answers)
+
+
+def _is_answer(message: Message) -> bool:
+    says_something = bool(message["content"].strip()) or "tool_calls" in message
+    return message["role"] == "assistant" and says_something and "weight" not in message
+
+
+def _document(value: Any, marker: str | None) -> Document:
+    if isinstance(value, list | dict):
+        raise DataError(f"The text should be a string, not {value!r:.60}. For turns, use --data.messages_field.")
+    text = as_text(value)
+    if is_empty(text):
+        raise NothingToTrain("the text is empty")
+    if marker is None:
+        return Document(text, 0)
+    # A shell passes "\n" on as two characters.
+    before, found, answer = text.rpartition(marker if marker in text else marker.replace("\\n", "\n"))
+    if not found:
+        raise NothingToTrain(f"the response marker {marker!r} is not in the text")
+    if is_empty(answer):
+        raise NothingToTrain("nothing follows the response marker")
+    return Document(text, len(before) + len(found))
+
+
+def _pair_turns(fields: dict[str, Any], layout: Layout, extras: dict[str, Any]) -> list[Any]:
+    """Either side may itself be a list of turns, as in TRL's conversational and preference files."""
+    assert layout.response is not None
+    parts = [fields[name] for name in layout.prompt if not is_empty(fields[name])]
+    response = fields[layout.response]
+    if is_turn_list(response):
+        answer = read_messages(response)
+        if answer[0]["role"] != "assistant":  # It repeats the prompt.
+            return answer
+    else:
+        answer = [{"role": "assistant", "content": as_text(response), "reasoning": extras.get("reasoning")}]
+    if not parts:
+        raise NothingToTrain("the prompt is empty")
+    if len(parts) == 1 and is_turn_list(parts[0]):
+        prompt = [message | {"weight": 0} for message in read_messages(parts[0])]
+    elif any(map(is_turn_list, parts)):
+        raise DataError(f"Can't join turns and text from {layout.prompt}. Choose with --data.prompt_field '[NAME]'.")
+    else:
+        prompt = [{"role": "user", "content": "\n\n".join(map(as_text, parts))}]
+    return [*_history_turns(extras.get("history", [])), *prompt, *answer]
+
+
+def _history_turns(history: Any) -> list[Any]:
+    if isinstance(history, str):
+        history = parse_json(history, "`history`")
+    if is_turn_list(history):
+        return history
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise DataError(f"`history` should be a list of [prompt, answer] pairs, not {history!r:.60}. Mend or rename it.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]

@@ -1,0 +1,169 @@
+"""Recognising, from a row's field names, which field plays which part."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from litlora.errors import DataError
+from litlora.options.data import DataOptions
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# Names are compared in lower case, without spaces or punctuation.
+MESSAGES = _names("messages conversations conversation chat dialog dialogue msgs")
+PROMPT = _names(
+    "instruction instructions instr inst prompt prompts question questions ques qn q query problem request "
+    "user human usermessage userprompt userinput userquery prompttext questiontext"
+)
+RESPONSE = _names(
+    "output outputs out response responses resp completion completions answer ans a reply solution target targets tgt "
+    "assistant bot gpt assistantmessage assistantresponse expectedoutput outputtext targettext answertext responsetext"
+)
+INPUT = _names("input inputs inp in inputtext")  # The prompt if nothing else is, and otherwise a part of it.
+CONTEXT = _names("context ctx passage")
+SOURCE = _names("source src sourcetext")  # Usually says where a row came from, so only the last resort for a prompt.
+CHOSEN = _names("chosen")
+TEXT = _names("text txt content document")
+LABEL = _names("label labels summary answers")  # Beside `text`, these suggest that the text is a prompt.
+EXTRAS = {
+    "system": _names("system sys systemprompt systemmessage systeminstruction"),
+    "tools": _names("tools functions"),
+    "reasoning": _names("reasoning reasoningcontent thinking"),
+    "history": _names("history"),
+}
+
+
+class AmbiguousLayout(DataError):
+    """The fields are of a known kind, but the user has to choose between them."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Field names as the file spells them. One of `text`, `messages` and `response` is set."""
+
+    text: str | None = None
+    messages: str | None = None
+    prompt: tuple[str, ...] = ()
+    response: str | None = None
+    system: str | None = None
+    tools: str | None = None
+    reasoning: str | None = None
+    history: str | None = None
+
+    @property
+    def main_fields(self) -> list[str]:
+        return [name for name in (self.text, self.messages, *self.prompt, self.response) if name is not None]
+
+    @property
+    def extra_fields(self) -> dict[str, str]:
+        return {part: getattr(self, part) for part in EXTRAS if getattr(self, part) is not None}
+
+    def describe(self) -> str:
+        if self.text is not None:
+            return f"plain text in {self.text!r}"
+        if self.messages is not None:
+            main = f"conversations in {self.messages!r}"
+        else:
+            main = f"prompts in {' + '.join(map(repr, self.prompt))}, answers in {self.response!r}"
+        return ", ".join([main, *(f"{part} in {name!r}" for part, name in self.extra_fields.items())])
+
+
+class Recognizer:
+    def __init__(self, options: DataOptions) -> None:
+        self.options = options
+        self.layout_of = lru_cache(maxsize=1024)(self._recognize)
+
+    def is_header(self, columns: tuple[str, ...]) -> bool:
+        try:
+            self.layout_of(columns)
+        except DataError as error:
+            return isinstance(error, AmbiguousLayout)
+        return True
+
+    def _recognize(self, columns: tuple[str, ...]) -> Layout:
+        options, fields = self.options, _Fields(columns)
+        if options.text_field:
+            return Layout(text=fields.named(options.text_field, "text_field"))
+        if options.messages_field:
+            return self._conversation(fields, fields.named(options.messages_field, "messages_field"))
+        pair_is_named = options.prompt_field or options.response_field
+        if not pair_is_named and (messages := fields.one(MESSAGES, "messages_field")):
+            return self._conversation(fields, messages)
+        if not pair_is_named and options.response_marker and (text := fields.one(TEXT, "text_field")):
+            return Layout(text=text)
+        if pair := self._pair(fields):
+            return pair
+        text = None if pair_is_named else fields.one(TEXT, "text_field")
+        if text and not fields.among(PROMPT | RESPONSE | INPUT | LABEL):
+            return Layout(text=text)
+        raise (AmbiguousLayout if text else DataError)(
+            f"Can't tell what to train on from the fields {fields}. If none is missing, name them with "
+            "--data.prompt_field and --data.response_field, or with --data.messages_field or --data.text_field."
+        )
+
+    def _conversation(self, fields: "_Fields", messages: str) -> Layout:
+        return Layout(messages=messages, system=fields.extra("system"), tools=fields.extra("tools"))
+
+    def _pair(self, fields: "_Fields") -> Layout | None:
+        """Fields that the user names are taken first, so that they can't be recognised as something else."""
+        named = self.options.prompt_field or []
+        prompt = [fields.named(name, "prompt_field") for name in ([named] if isinstance(named, str) else named)]
+        response: str | None
+        if self.options.response_field:
+            response = fields.named(self.options.response_field, "response_field")
+        else:
+            response = fields.one(RESPONSE, "response_field") or fields.one(CHOSEN, "response_field")
+        if response is None:
+            return None
+        for names in (PROMPT, INPUT, CONTEXT, SOURCE):
+            # A `source` beside a `text` is where the text came from.
+            if not prompt and not (names is SOURCE and fields.among(TEXT)):
+                prompt = [found] if (found := fields.one(names, "prompt_field")) else []
+        if not prompt:
+            return None
+        if isinstance(named, str) or not named:
+            prompt += fields.among(INPUT) + fields.among(CONTEXT)
+        return Layout(prompt=tuple(prompt), response=response, **{part: fields.extra(part) for part in EXTRAS})
+
+
+class _Fields:
+    """A row's field names. Each can be taken for one part only."""
+
+    def __init__(self, columns: tuple[str, ...]) -> None:
+        self.columns = columns
+        self.free = {column: _simplified(column) for column in columns}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{column!r:.40}" for column in self.columns[:30]) or "(none)"
+
+    def among(self, names: frozenset[str]) -> list[str]:
+        return [column for column, simple in self.free.items() if simple in names]
+
+    def one(self, names: frozenset[str], option: str) -> str | None:
+        found = self.among(names)
+        if len(found) > 1:
+            raise AmbiguousLayout(f"The fields are {self}, and {found} could each be meant. Choose with --data.{option}.")
+        return self._take(found[0]) if found else None
+
+    def extra(self, part: str) -> str | None:
+        found = self.among(EXTRAS[part])
+        if len(found) > 1:
+            raise AmbiguousLayout(f"The fields {found} could each hold the {part}. Remove or rename all but one.")
+        return self._take(found[0]) if found else None
+
+    def named(self, name: str, option: str) -> str:
+        found = [name] if name in self.free else self.among(frozenset([_simplified(name)]))
+        if len(found) != 1:
+            raise DataError(f"--data.{option} is {name!r}, but the fields are {self}. Name one of them, once.")
+        return self._take(found[0])
+
+    def _take(self, column: str) -> str:
+        del self.free[column]
+        return column
+
+
+def _simplified(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())

@@ -1,0 +1,144 @@
+"""The whole data path: from the user's options to the examples that a run trains and validates on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from litlora.checkpoint.template import ChatTemplate
+from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.data.dataset import Dataset
+from litlora.data.examples import Examples
+from litlora.data.ledger import Ledger, count_of
+from litlora.data.prompt_format import STYLE_NAMES, given_template, own_style
+from litlora.data.samples import Renderer
+from litlora.data.sources import find_files
+from litlora.data.split import hold_out
+from litlora.data.store import TracedExamples
+from litlora.data.untrained import ReadEmbedding, repair_for_untrained
+from litlora.errors import OptionError
+from litlora.options.data import DataOptions
+
+DEMO = Path(__file__).with_name("demo.jsonl")
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    traced_train: TracedExamples
+    traced_val: TracedExamples | None
+    tokenizer: Tokenizer  # Carries the template that was used, and stops at the tokens that end its answers.
+    notes: list[str]
+    ledgers: list[Ledger]  # Of the training data and, if it has files of its own, the validation data.
+
+    @property
+    def train(self) -> Examples:
+        return self.traced_train.examples
+
+    @property
+    def val(self) -> Examples | None:
+        return self.traced_val and self.traced_val.examples
+
+    @property
+    def overlap(self) -> list[int]:
+        """The numbers of the validation rows whose prompt is also trained on."""
+        if self.traced_val is None:
+            return []
+        shared = np.isin(self.traced_val.prompts, self.traced_train.prompts)
+        return np.unique(self.traced_val.row_numbers[shared]).tolist()
+
+
+def prepare(
+    options: DataOptions,
+    tokenizer: Tokenizer,
+    *,
+    max_seq_length: int,
+    seed: int,
+    rows: object | None = None,
+    read_embedding: ReadEmbedding | None = None,
+) -> PreparedData:
+    """`rows` replaces `options.path`. `read_embedding` may download weights, so it is called once all rows are read."""
+    if max_seq_length < 2:
+        raise OptionError(f"--train.max_seq_length is {max_seq_length}, but an example needs at least 2 tokens.")
+    datasets, notes = _find_datasets(options, rows)
+
+    def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, reason: str) -> tuple[PreparedData, set[int]]:
+        if template is None:
+            style = own_style(options, datasets)
+            template, reason = tokenizer.style_template(style), f"Prompts use {STYLE_NAMES[style]}{reason}."
+        renderer = Renderer(template, tokenizer, max_seq_length, options.mask_prompt)
+        return _tokenize(datasets, renderer, [*notes], reason), renderer.template_ids
+
+    template = given_template(options, tokenizer)
+    if template is None:
+        data, _ = tokenize(tokenizer, None, ", as the model has no chat template" * (options.prompt_style == "auto"))
+        return _with_validation(data, options, seed)
+    data, template_ids = tokenize(tokenizer, template, f"Prompts use {options.chat_template or MODEL_TEMPLATE}.")
+    if read_embedding and options.prompt_style == "auto":
+        untrained, repaired = repair_for_untrained(template_ids, tokenizer, read_embedding)
+        if untrained:
+            del data
+            names = ", ".join(repr(tokenizer.decode([token])) for token in sorted(untrained))
+            reason = (
+                f", because the model never learned the chat template's tokens {names} and adapters can't teach it "
+                "them. Use the model's instruct version to keep the template, or force it with --data.prompt_style template"
+            )
+            data, _ = tokenize(repaired, None, reason)
+    return _with_validation(data, options, seed)
+
+
+MODEL_TEMPLATE = "the model's chat template"
+
+
+def _find_datasets(options: DataOptions, rows: object | None) -> tuple[list[Dataset], list[str]]:
+    """The training data, and the validation data if it has files of its own."""
+    notes, val_files = [], []
+    if rows is not None:
+        train = Dataset.in_memory(rows, options)
+    elif options.path is None:
+        train = Dataset.of_files([DEMO], options, "the demo set")
+        notes.append("No data was given, so this run uses a small model-written demo set. Give yours with --data FILE.")
+    else:
+        splits = find_files(options.path)
+        train, val_files = Dataset.of_files(splits.train, options), splits.val
+        if splits.unused:
+            notes.append(f"Left out {count_of(len(splits.unused), 'file')} of other splits: {splits.unused[:5]}.")
+    if options.val_split_fraction == 0:
+        return [train], notes
+    if options.val_path is not None:
+        val_files = find_files(options.val_path, "val").val
+    if val_files and options.val_split_fraction:
+        notes.append("The data has a validation split, which is used in place of --data.val_split_fraction.")
+    return [train, Dataset.of_files(val_files, options)] if val_files else [train], notes
+
+
+def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], template_note: str) -> PreparedData:
+    splits, ledgers = zip(*(dataset.tokenize(renderer) for dataset in datasets), strict=True)
+    notes += [note for ledger in ledgers for note in ledger.notes()]
+    is_text = [layout.text is not None for layout in ledgers[0].layouts]
+    marker = datasets[0].options.response_marker
+    if marker and not any(is_text):
+        raise OptionError("--data.response_marker applies to `text` rows, and the data has none. Remove the option.")
+    if any(is_text):
+        trained = f"what follows the last {marker!r}" if marker else "every token, as no --data.response_marker is set"
+        notes.append(f"Text is used as it is, and the loss covers {trained}.")
+    if not all(is_text):
+        notes.append(template_note)
+    tokenizer = renderer.tokenizer
+    template = tokenizer.style_template("text") if all(is_text) else renderer.turns.template
+    tokenizer = replace(tokenizer, template=template, stop_ids=tokenizer.stop_ids | renderer.turns.stop_ids)
+    return PreparedData(splits[0], splits[1] if len(splits) > 1 else None, tokenizer, notes, list(ledgers))
+
+
+def _with_validation(data: PreparedData, options: DataOptions, seed: int) -> PreparedData:
+    if data.traced_val is not None:
+        if overlap := data.overlap:
+            data.notes.append(f"{count_of(len(overlap))} of the validation data have a prompt that is also trained on.")
+        return data
+    held_out = hold_out(data.traced_train.prompts, options.val_split_fraction, seed)
+    if not held_out.any():
+        if options.val_split_fraction != 0:
+            data.notes.append("There are too few different prompts to hold any out, so there is no validation.")
+        return data
+    train, val = data.traced_train.divide(held_out)
+    data.notes.append(f"Held out {count_of(val.examples.row_count)} for validation, with prompts that are not trained on.")
+    return replace(data, traced_train=train, traced_val=val)

@@ -1,0 +1,111 @@
+"""From what the user named (files, a folder or a hub dataset) to the files of each split."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath, PurePosixPath
+
+from litlora.data.readers import FORMATS, format_of
+from litlora.errors import DataError
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("test", "testset"), "test"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "devset", "eval"), "val"),
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.", re.IGNORECASE)
+_HUB_DATASET = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?")
+
+
+@dataclass
+class Splits:
+    train: list[Path] = field(default_factory=list)
+    val: list[Path] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+
+def find_files(paths: str | list[str], wanted: str = "train") -> Splits:
+    """A file that is named outright, or that has no split in its name, belongs to the `wanted` split."""
+    splits = Splits()
+    for name in [paths] if isinstance(paths, str) else paths:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            files = [file.relative_to(path) for file in path.rglob("*") if file.is_file()]
+            chosen, unused = _sort_into_splits(files, name, wanted)
+            found = {split: [path / file for file in members] for split, members in chosen.items()}
+        elif path.exists():
+            found, unused = {wanted: [path]}, []
+        elif (hub := _HUB_DATASET.fullmatch(name)) and (name.startswith("hf://") or not _looks_local(path)):
+            found, unused = _download(name, hub[1], hub[2] or "", wanted)
+        else:
+            raise DataError(f"There is no file or folder {name}. Check the path: it is read from {Path.cwd()}.")
+        splits.train += found.get("train", [])
+        splits.val += found.get("val", [])
+        splits.unused += unused
+    return splits
+
+
+def _looks_local(path: Path) -> bool:
+    return format_of(path) is not None or Path(path.parts[0]).exists()
+
+
+def _sort_into_splits(files: list[PurePath], name: str, wanted: str) -> tuple[dict[str, list[PurePath]], list[str]]:
+    files = sorted(file for file in files if _is_data(file))
+    splits = {file: _split_of(file) for file in files}
+    if wanted not in splits.values():
+        # Among documents, "test results.txt" is a title rather than a split.
+        documents = all(format_of(file) == "text" for file in files)
+        splits = {file: wanted if documents or split is None else split for file, split in splits.items()}
+    chosen = {split: [file for file in files if splits[file] == split] for split in {wanted, "val"}}
+    if not chosen[wanted]:
+        found = _listed(files) if files else f"no file that ends in {', '.join(FORMATS)}"
+        raise DataError(f"{name} has no {wanted} split: it holds {found}. Name the file to use.")
+    for members in chosen.values():
+        # The same rows in two formats, or two configurations of a dataset, must not be merged unasked.
+        kinds = {(format_of(file), file.parent) for file in members}
+        if len(kinds) > 1 and any(kind != "text" for kind, _ in kinds):
+            raise DataError(
+                f"{name} holds data in several formats or folders: {_listed(members)}. "
+                f"Name the files, or the one folder as {name}/FOLDER."
+            )
+    return chosen, [str(file) for file in files if splits[file] not in chosen]
+
+
+def _is_data(file: PurePath) -> bool:
+    hidden = any(part.startswith((".", "__")) for part in file.parts)
+    return format_of(file) is not None and not hidden and not _NOT_DATA.match(file.name)
+
+
+def _split_of(file: PurePath) -> str | None:
+    for part in reversed(file.parts):
+        words = re.findall(r"[a-z]+", part.lower())
+        if split := next((split for word, split in SPLIT_WORDS.items() if word in words), None):
+            return split
+    return None
+
+
+def _listed(files: list[PurePath]) -> str:
+    return ", ".join(repr(str(file)) for file in files[:6]) + (", ..." if len(files) > 6 else "")
+
+
+def _download(name: str, repository: str, inside: str, wanted: str) -> tuple[dict[str, list[Path]], list[str]]:
+    import huggingface_hub
+
+    def fetch(file: PurePath) -> Path:
+        return Path(huggingface_hub.hf_hub_download(repository, str(inside / file), repo_type="dataset"))
+
+    try:
+        listing = [PurePosixPath(file) for file in huggingface_hub.list_repo_files(repository, repo_type="dataset")]
+        if PurePosixPath(inside) in listing:
+            return {wanted: [fetch(PurePosixPath())]}, []
+        files: list[PurePath] = [file.relative_to(inside) for file in listing if file.is_relative_to(inside)]
+        chosen, unused = _sort_into_splits(files, name, wanted)
+        return {split: [fetch(file) for file in members] for split, members in chosen.items()}, unused
+    except DataError:
+        raise
+    except Exception as error:  # The hub's errors come from whichever HTTP library its version uses.
+        # Only the error's type is shown, because its text can hold a signed address.
+        raise DataError(
+            f"There is no file or folder {name}, and the hub dataset {repository} can't be downloaded "
+            f"({type(error).__name__}). Check the name and the network. For a private or gated dataset, "
+            "accept its terms and set HF_TOKEN."
+        ) from None

@@ -1,0 +1,107 @@
+"""Samples to examples: tokenising, masking by character offsets, and fitting the length limit."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
+
+from tokenizers import Encoding
+
+from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.data.ledger import Ledger
+from litlora.data.samples import MAX_MESSAGES, Rendered, Sample
+from litlora.data.store import ExampleStore, Ranges, TracedExamples, digest
+
+BATCH_CHARACTERS = 250_000
+_START, _END = itemgetter(0), itemgetter(1)
+_Batch = list[tuple[int, Rendered]]
+
+
+def tokenize(
+    rows: Iterable[tuple[int, Rendered]], tokenizer: Tokenizer, max_length: int, ledger: Ledger
+) -> TracedExamples:
+    store = ExampleStore()
+    bos = tokenizer.encode(tokenizer.bos)
+    limit = f"--train.max_seq_length {max_length}"
+    for number, (samples, prompt, whole), encodings in _encode(rows, tokenizer):
+        masked = [_mask(sample, encoding) for sample, encoding in zip(samples, encodings, strict=True)]
+        if prompt is None:
+            windows = list(_windows(*masked[0], bos, max_length))
+            # Each window counts as a row, or a book would be a single update.
+            for window in windows:
+                store.add_row(number, digest(array("i", window[0]).tobytes()), [window])
+            if len(windows) > 1:
+                ledger.remarks[f"the text is longer than {limit} and continues in further windows"].append(number)
+            if not windows:
+                ledger.skipped["the text is a single token"].append(number)
+            continue
+        fitted = [example for ids, ranges in masked if (example := _fit(ids, ranges, max_length))]
+        if not fitted:
+            too_long = f"the prompt leaves no room for an answer in {limit}"
+            ledger.skipped[too_long if samples else f"no answer in the first {MAX_MESSAGES} turns"].append(number)
+            continue
+        store.add_row(number, digest(prompt.encode()), fitted)
+        lost = [start for _, ranges in masked for start, end in ranges if end > max_length]
+        if lost and min(lost) < max_length:
+            ledger.remarks[f"an answer is cut at {limit} and gets no stop token"].append(number)
+        elif lost or not whole:
+            reason = limit if lost else f"{limit} or {MAX_MESSAGES} turns"
+            ledger.remarks[f"the last turns are left out, being past {reason}"].append(number)
+    return store.finish()
+
+
+def _encode(rows: Iterable[tuple[int, Rendered]], tokenizer: Tokenizer) -> Iterator[tuple[int, Rendered, list[Encoding]]]:
+    """The tokenizer releases the GIL, so one batch is encoded while Python renders the next."""
+
+    def encode(batch: _Batch) -> list[tuple[int, Rendered, list[Encoding]]]:
+        texts = [sample.text for _, rendered in batch for sample in rendered.samples]
+        encodings = iter(tokenizer.backend.encode_batch(texts, add_special_tokens=False))
+        return [(number, rendered, [next(encodings) for _ in rendered.samples]) for number, rendered in batch]
+
+    with ThreadPoolExecutor(max_workers=1) as worker:
+        pending = worker.submit(encode, [])
+        for batch in _batches(rows):
+            done, pending = pending, worker.submit(encode, batch)
+            yield from done.result()
+        yield from pending.result()
+
+
+def _batches(rows: Iterable[tuple[int, Rendered]]) -> Iterator[_Batch]:
+    batch: _Batch = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += sum([len(sample.text) for sample in row[1].samples])
+        if size > BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _mask(sample: Sample, encoding: Encoding) -> tuple[list[int], Ranges]:
+    """Every token that overlaps a span is trained, except an example's first, which nothing predicts."""
+    offsets = encoding.offsets
+    ranges = [
+        (bisect_right(offsets, start, lo=1, key=_END), bisect_left(offsets, end, key=_START))
+        for start, end in sample.spans
+    ]
+    return encoding.ids, ranges
+
+
+def _fit(ids: list[int], ranges: Ranges, max_length: int) -> tuple[list[int], Ranges] | None:
+    ranges = [(start, min(end, max_length)) for start, end in ranges if start < min(end, max_length)]
+    if not ranges:
+        return None
+    return ids if len(ids) <= max_length else ids[: ranges[-1][1]], ranges
+
+
+def _windows(ids: list[int], ranges: Ranges, bos: list[int], max_length: int) -> Iterator[tuple[list[int], Ranges]]:
+    """A later window opens with BOS and the last token of the one before, so that every token is trained once."""
+    start, end = ranges[0]
+    context = ids[:start]
+    while start < end:
+        context = context[-(max_length - 1) :]
+        stop = min(end, start + max_length - len(context))
+        yield context + ids[start:stop], [(len(context), len(context) + stop - start)]
+        start, context = stop, [*bos, ids[stop - 1]]
