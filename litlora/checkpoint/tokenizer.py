@@ -84,7 +84,7 @@ class Tokenizer:
         return ChatTemplate(with_defaults(style_source(style), {"add_bos": self.adds_bos}), self.special_tokens)
 
     def with_eos(self, token: int) -> "Tokenizer":
-        special_tokens = self.special_tokens | {"eos_token": self.backend.id_to_token(token)}
+        special_tokens = self.special_tokens | {"eos_token": self.decode([token])}
         return replace(self, special_tokens=special_tokens, stop_ids=self.stop_ids | {token})
 
     def save(self, folder: Path) -> None:
@@ -128,15 +128,15 @@ def _configured_ids(configs: list[dict[str, Any]], key: str) -> list[int]:
 def _special_tokens(
     backend: tokenizers.Tokenizer, settings: dict[str, Any], configs: list[dict[str, Any]]
 ) -> dict[str, str]:
-    tokens = {
+    named = {
         name: value["content"] if isinstance(value, dict) else value
         for name, value in settings.items()
         if name.endswith("_token") and isinstance(value, str | dict)
     }
     for name in ("bos_token", "eos_token"):
         if ids := _configured_ids(configs, f"{name}_id"):
-            tokens.setdefault(name, backend.id_to_token(ids[0]))
-    tokens = {name: token for name, token in tokens.items() if token}
+            named.setdefault(name, backend.id_to_token(ids[0]))
+    tokens = {name: token for name, token in named.items() if token}
     # A token that is only in the vocabulary would be split into pieces when a template writes it.
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([t for t in tokens.values() if t not in added and backend.token_to_id(t) is not None])
@@ -148,7 +148,7 @@ def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
     sources = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.exists()}
     if "default" not in sources:
         stored = settings.get("chat_template") or _read_optional(folder / "chat_template.json").get("chat_template")
-        named = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
-        sources = {entry["name"]: entry["template"] for entry in named} | sources
+        named: list[Any] = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
+        sources = {entry["name"]: entry["template"] for entry in named if entry["template"]} | sources
     default = sources.get("default")
     return choose_by_tools(default, sources["tool_use"]) if default and "tool_use" in sources else default

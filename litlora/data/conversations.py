@@ -108,6 +108,8 @@ def _history_turns(history: Any) -> list[Any]:
     if is_turn_list(history):
         return history
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise DataError(f"`history` should be a list of [prompt, answer] pairs, not {history!r:.60}. Mend or rename it.")
+        raise DataError(
+            f"`history` should be a list of [prompt, answer] pairs, not {history!r:.60}. Mend or rename it."
+        )
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]

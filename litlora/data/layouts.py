@@ -145,7 +145,9 @@ class _Fields:
     def one(self, names: frozenset[str], option: str) -> str | None:
         found = self.among(names)
         if len(found) > 1:
-            raise AmbiguousLayout(f"The fields are {self}, and {found} could each be meant. Choose with --data.{option}.")
+            raise AmbiguousLayout(
+                f"The fields are {self}, and {found} could each be meant. Choose with --data.{option}."
+            )
         return self._take(found[0]) if found else None
 
     def extra(self, part: str) -> str | None:

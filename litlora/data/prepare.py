@@ -15,11 +15,15 @@ from litlora.data.samples import Renderer
 from litlora.data.sources import find_files
 from litlora.data.split import hold_out
 from litlora.data.store import TracedExamples
-from litlora.data.untrained import ReadEmbedding, repair_for_untrained
+from litlora.data.untrained import ReadEmbedding, replace_untrained
 from litlora.errors import OptionError
 from litlora.options.data import DataOptions
 
 DEMO = Path(__file__).with_name("demo.jsonl")
+_UNTRAINED = (
+    ", because the model never learned the chat template's tokens {}, and adapters on its layers can't teach them. "
+    "To keep the template, start from the model's instruct version or set --data.prompt_style template"
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class PreparedData:
 
     @property
     def val(self) -> Examples | None:
-        return self.traced_val and self.traced_val.examples
+        return None if self.traced_val is None else self.traced_val.examples
 
     @property
     def overlap(self) -> list[int]:
@@ -61,32 +65,25 @@ def prepare(
         raise OptionError(f"--train.max_seq_length is {max_seq_length}, but an example needs at least 2 tokens.")
     datasets, notes = _find_datasets(options, rows)
 
-    def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, reason: str) -> tuple[PreparedData, set[int]]:
+    def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, why: str = "") -> tuple[PreparedData, set[int]]:
+        """Without a template, one of our own styles is used."""
+        name = options.chat_template or "the model's chat template"
         if template is None:
             style = own_style(options, datasets)
-            template, reason = tokenizer.style_template(style), f"Prompts use {STYLE_NAMES[style]}{reason}."
+            template, name = tokenizer.style_template(style), STYLE_NAMES[style]
         renderer = Renderer(template, tokenizer, max_seq_length, options.mask_prompt)
-        return _tokenize(datasets, renderer, [*notes], reason), renderer.template_ids
+        return _tokenize(datasets, renderer, notes, f"Prompts use {name}{why}."), renderer.template_ids
 
-    template = given_template(options, tokenizer)
-    if template is None:
-        data, _ = tokenize(tokenizer, None, ", as the model has no chat template" * (options.prompt_style == "auto"))
-        return _with_validation(data, options, seed)
-    data, template_ids = tokenize(tokenizer, template, f"Prompts use {options.chat_template or MODEL_TEMPLATE}.")
-    if read_embedding and options.prompt_style == "auto":
-        untrained, repaired = repair_for_untrained(template_ids, tokenizer, read_embedding)
+    template, automatic = given_template(options, tokenizer), options.prompt_style == "auto"
+    data, template_ids = tokenize(
+        tokenizer, template, ", as the model has no template" if automatic and not template else ""
+    )
+    if automatic and template and read_embedding:
+        untrained, tokenizer = replace_untrained(template_ids, tokenizer, read_embedding)
         if untrained:
-            del data
-            names = ", ".join(repr(tokenizer.decode([token])) for token in sorted(untrained))
-            reason = (
-                f", because the model never learned the chat template's tokens {names} and adapters can't teach it "
-                "them. Use the model's instruct version to keep the template, or force it with --data.prompt_style template"
-            )
-            data, _ = tokenize(repaired, None, reason)
+            del data  # Or both sets of tokens would be in memory at once.
+            data, _ = tokenize(tokenizer, None, _UNTRAINED.format([tokenizer.decode([i]) for i in sorted(untrained)]))
     return _with_validation(data, options, seed)
-
-
-MODEL_TEMPLATE = "the model's chat template"
 
 
 def _find_datasets(options: DataOptions, rows: object | None) -> tuple[list[Dataset], list[str]]:
@@ -113,7 +110,7 @@ def _find_datasets(options: DataOptions, rows: object | None) -> tuple[list[Data
 
 def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], template_note: str) -> PreparedData:
     splits, ledgers = zip(*(dataset.tokenize(renderer) for dataset in datasets), strict=True)
-    notes += [note for ledger in ledgers for note in ledger.notes()]
+    notes = notes + [note for ledger in ledgers for note in ledger.notes()]
     is_text = [layout.text is not None for layout in ledgers[0].layouts]
     marker = datasets[0].options.response_marker
     if marker and not any(is_text):
@@ -132,7 +129,7 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
 def _with_validation(data: PreparedData, options: DataOptions, seed: int) -> PreparedData:
     if data.traced_val is not None:
         if overlap := data.overlap:
-            data.notes.append(f"{count_of(len(overlap))} of the validation data have a prompt that is also trained on.")
+            data.notes.append(f"In {count_of(len(overlap))} of the validation data, the prompt is also trained on.")
         return data
     held_out = hold_out(data.traced_train.prompts, options.val_split_fraction, seed)
     if not held_out.any():
@@ -140,5 +137,7 @@ def _with_validation(data: PreparedData, options: DataOptions, seed: int) -> Pre
             data.notes.append("There are too few different prompts to hold any out, so there is no validation.")
         return data
     train, val = data.traced_train.divide(held_out)
-    data.notes.append(f"Held out {count_of(val.examples.row_count)} for validation, with prompts that are not trained on.")
+    data.notes.append(
+        f"Held out {count_of(val.examples.row_count)} for validation, with prompts that are not trained on."
+    )
     return replace(data, traced_train=train, traced_val=val)

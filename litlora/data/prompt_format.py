@@ -18,7 +18,9 @@ def given_template(options: DataOptions, tokenizer: Tokenizer) -> ChatTemplate |
     if options.chat_template:
         template = ChatTemplate(_read_template(Path(options.chat_template).expanduser()), tokenizer.special_tokens)
     if template is None and options.prompt_style == "template":
-        raise OptionError("--data.prompt_style is template, but the model has none. Give one with --data.chat_template.")
+        raise OptionError(
+            "--data.prompt_style is template, but the model has none. Give one with --data.chat_template."
+        )
     known = variables_read(template.source) if template else set()
     if unknown := sorted(options.template_kwargs.keys() - known):
         raise OptionError(f"--data.template_kwargs sets {unknown}, which the template in use never reads. Remove that.")

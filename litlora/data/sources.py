@@ -29,7 +29,7 @@ def find_files(paths: str | list[str], wanted: str = "train") -> Splits:
     for name in [paths] if isinstance(paths, str) else paths:
         path = Path(name).expanduser()
         if path.is_dir():
-            files = [file.relative_to(path) for file in path.rglob("*") if file.is_file()]
+            files: list[PurePath] = [file.relative_to(path) for file in path.rglob("*") if file.is_file()]
             chosen, unused = _sort_into_splits(files, name, wanted)
             found = {split: [path / file for file in members] for split, members in chosen.items()}
         elif path.exists():

@@ -51,7 +51,9 @@ def tokenize(
     return store.finish()
 
 
-def _encode(rows: Iterable[tuple[int, Rendered]], tokenizer: Tokenizer) -> Iterator[tuple[int, Rendered, list[Encoding]]]:
+def _encode(
+    rows: Iterable[tuple[int, Rendered]], tokenizer: Tokenizer
+) -> Iterator[tuple[int, Rendered, list[Encoding]]]:
     """The tokenizer releases the GIL, so one batch is encoded while Python renders the next."""
 
     def encode(batch: _Batch) -> list[tuple[int, Rendered, list[Encoding]]]:

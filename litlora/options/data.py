@@ -51,7 +51,9 @@ class DataOptions:
             if getattr(self, name) in ("", []):
                 raise OptionError(f"--data.{name} is empty. Give it a value or leave it out.")
         if self.val_split_fraction is not None and not 0 <= self.val_split_fraction < 1:
-            raise OptionError(f"--data.val_split_fraction is {self.val_split_fraction}. Use at least 0 and less than 1.")
+            raise OptionError(
+                f"--data.val_split_fraction is {self.val_split_fraction}. Use at least 0 and less than 1."
+            )
         if self.prompt_style not in get_args(PromptStyle):
             raise OptionError(f"--data.prompt_style is {self.prompt_style!r}. Use one of {get_args(PromptStyle)}.")
         if self.chat_template and self.prompt_style in ("alpaca", "plain"):
@@ -62,7 +64,9 @@ class DataOptions:
                 "and --data.prompt_field with --data.response_field."
             )
         if self.response_marker and not self.mask_prompt:
-            raise OptionError("--data.response_marker masks the prompt, but --data.mask_prompt is false. Give only one.")
+            raise OptionError(
+                "--data.response_marker masks the prompt, but --data.mask_prompt is false. Give only one."
+            )
         self._check_template_kwargs()
 
     def _check_template_kwargs(self) -> None:

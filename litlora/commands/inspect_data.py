@@ -1,0 +1,92 @@
+"""`litlora inspect_data`."""
+
+import re
+from itertools import islice
+from json import dumps
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from litlora.commands.inputs import read_inputs
+from litlora.data.examples import Examples
+from litlora.data.ledger import count_of, first_rows
+from litlora.data.prepare import PreparedData
+from litlora.data.survey import describe, in_file_order, training_file_splits
+from litlora.options.parsing import PathLike, parse_options
+
+SHOWN_EXAMPLES = 3
+SHOWN_CHARACTERS = 800  # Of each run of trained or untrained text.
+HISTOGRAM_BARS, HISTOGRAM_WIDTH = 10, 40
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inspect_data(
+    checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, json: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Print what `finetune_lora` would train on with the same arguments, and return it row by row.
+
+    Args:
+        json: Print the returned dict as JSON, in place of the overview.
+    """
+    data = read_inputs(*parse_options(checkpoint_dir, config, options)).data
+    report = describe(data)
+    if json:
+        print(dumps(report))
+        return report
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console.print(_printable("\n".join(data.notes), console))
+    _print_examples(data, console)
+    _print_histogram(data.train, console)
+    _print_totals(data, report, console)
+    return report
+
+
+def _printable(text: str, console: Console) -> str:
+    """A user's text can hold escape codes, and characters that this terminal's encoding lacks."""
+    text = _CONTROL.sub(lambda control: ascii(control[0])[1:-1], text)
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def _print_examples(data: PreparedData, console: Console) -> None:
+    console.print("\nTrained tokens are green and between [[ and ]].")
+    for example in islice(in_file_order(training_file_splits(data)), SHOWN_EXAMPLES):
+        shown = Text()
+        for text, is_trained in example.pieces(data.tokenizer):
+            if (hidden := len(text) - SHOWN_CHARACTERS) > 100:
+                half = SHOWN_CHARACTERS // 2
+                text = f"{text[:half]} ... ({hidden:,} more characters) ... {text[-half:]}"
+            shown.append(_printable(f"[[{text}]]" if is_trained else text, console), "green" if is_trained else None)
+        console.print(f"\nRow {example.row}", style="bold")
+        console.print(shown)
+
+
+def _print_histogram(examples: Examples, console: Console) -> None:
+    lengths = examples.lengths
+    console.print(
+        f"\nTokens per training example: median {np.median(lengths):,.0f}, most {lengths.max():,}", style="bold"
+    )
+    # Lengths have a long tail, which bars of equal width would hide.
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, HISTOGRAM_BARS + 1).round().astype(int))
+    counts, _ = np.histogram(lengths, edges)
+    for low, high, count in zip(edges, edges[1:], counts, strict=False):
+        bar = "#" * int(np.ceil(HISTOGRAM_WIDTH * count / counts.max()))
+        console.print(f"{low:>7,} to {high - 1:>7,} | {bar:<{HISTOGRAM_WIDTH}} {count:,}")
+
+
+def _print_totals(data: PreparedData, report: dict[str, Any], console: Console) -> None:
+    console.print()
+    for name, examples in (("Training", data.train), ("Validation", data.val)):
+        if examples is not None:
+            console.print(
+                f"{name}: {count_of(examples.row_count)}, {count_of(len(examples.lengths), 'example')}, "
+                f"{count_of(len(examples.tokens), 'token')}, {examples.trained.sum():,} of them trained"
+            )
+    findings = {
+        "Skipped": [skipped["row"] for skipped in report["skipped"]],
+        "Duplicates of an earlier row": sorted(row for group in report["duplicates"] for row in group[1:]),
+        "Validation rows whose prompt is also trained on": report["overlap"],
+    }
+    for name, rows in findings.items():
+        console.print(f"{name}: {len(rows):,} ({first_rows(rows)})" if rows else f"{name}: none")
