@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 
 from litlora.checkpoint.files import read_json
 from litlora.checkpoint.hub import Source
@@ -59,10 +60,24 @@ class Checkpoint:
         with torch.device("meta"):
             return GPT(self.config, lora, dtypes)
 
-    def stored_module(self, module: str, part: str | None = None) -> str:
+    def stored_module(self, module: str, part: str = "") -> str:
         """The checkpoint's name for one of our modules, such as `blocks.3.mlp_norm`, or for a linear layer's part."""
         *block, name = module.split(".")
         return self.family.weights[part or name].format(*block[1:])
+
+    def stored_shapes(self, model: GPT) -> Iterator[tuple[Parameter, dict[str, tuple[int, ...]]]]:
+        """Each frozen parameter, with the names and shapes of the tensors that make it when their rows are stacked."""
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                continue
+            path, _, kind = name.rpartition(".")
+            module = model.get_submodule(path)
+            if module is model.head and self.config.tied_head:
+                parts = {"embedding": len(parameter)}
+            else:
+                parts = module.parts if isinstance(module, LoRALinear) else {"": len(parameter)}
+            columns = parameter.shape[1:]
+            yield parameter, {f"{self.stored_module(path, part)}.{kind}": (n, *columns) for part, n in parts.items()}
 
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
@@ -86,19 +101,9 @@ class Checkpoint:
 class WeightedCheckpoint(Checkpoint):
     tensors: Mapping[str, StoredTensor]
 
-    def stored_parameters(self, model: GPT) -> Iterator[tuple[torch.nn.Parameter, list[StoredTensor]]]:
-        """Each frozen parameter, with the stored tensors that make it when stacked along their rows."""
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                continue
-            path, _, kind = name.rpartition(".")
-            module = model.get_submodule(path)
-            if module is model.head and self.config.tied_head:
-                rows: Mapping[str | None, int] = {"embedding": len(parameter)}
-            else:
-                rows = module.parts if isinstance(module, LoRALinear) else {None: len(parameter)}  # type: ignore[assignment]
-            shapes = {f"{self.stored_module(path, part)}.{kind}": (n, *parameter.shape[1:]) for part, n in rows.items()}
-            yield parameter, [self._tensor(*entry) for entry in shapes.items()]
+    def stored_parameters(self, model: GPT) -> Iterator[tuple[Parameter, list[StoredTensor]]]:
+        for parameter, shapes in self.stored_shapes(model):
+            yield parameter, [self._tensor(name, shape) for name, shape in shapes.items()]
 
     def embedding_rows(self, ids: Sequence[int]) -> np.ndarray:
         embedding = self.tensors[self.stored_module("embedding") + ".weight"]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litlora.batch import Batch
+from litlora.ops.attention_cpu import tiled_attention
 
 
 def attention(
@@ -19,8 +20,11 @@ def attention(
 ) -> Tensor:  # (T, H, E)
     if batch.key_index is not None:
         k, v = _GatherKeys.apply(k, batch.key_index), _GatherKeys.apply(v, batch.key_index)
-    kernel = flash_attention if has_flash_attention(q.device, q.dtype, q.shape[-1]) else attention_reference
-    return kernel(q, k, v, batch, window)
+    if has_flash_attention(q.device, q.dtype, q.shape[-1]):
+        return flash_attention(q, k, v, batch, window)
+    if q.is_cpu and q.dtype == torch.bfloat16 and len(q) > 1:
+        return tiled_attention(q, k, v, batch, window)
+    return attention_reference(q, k, v, batch, window)
 
 
 def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None) -> Tensor:

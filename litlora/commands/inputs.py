@@ -1,0 +1,39 @@
+"""The stages that come before any weights load, so that bad input fails in seconds."""
+
+import functools
+from dataclasses import dataclass
+
+from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.data.prepare import PreparedData, prepare
+from litlora.errors import CheckpointError, OptionError
+from litlora.options.run import FinetuneOptions
+
+
+@dataclass(frozen=True)
+class Inputs:
+    checkpoint: Checkpoint
+    data: PreparedData
+
+
+def read_inputs(options: FinetuneOptions, rows: object | None) -> Inputs:
+    checkpoint = Checkpoint.open(options.checkpoint_dir, options.access_token)
+    config = checkpoint.config
+    if (options.lora_layers or 0) > config.layers:
+        raise OptionError(f"lora_layers is {options.lora_layers}, but the model has {config.layers} blocks. Lower it.")
+    weights = functools.cache(lambda: checkpoint.with_weights(options.access_token))
+    data = prepare(
+        options.data,
+        Tokenizer.from_folder(checkpoint.source.folder),
+        max_seq_length=options.train.max_seq_length or config.context,
+        seed=options.seed,
+        rows=rows,
+        read_embedding=lambda ids: weights().embedding_rows(ids),
+    )
+    highest = max(int(examples.tokens.max()) for examples in (data.train, data.val) if examples is not None)
+    if highest >= config.vocab_size:
+        raise CheckpointError(
+            f"The data has the token {data.tokenizer.decode([highest])!r} (id {highest}), but the model's embedding "
+            f"has only {config.vocab_size} rows. Use the tokenizer that the model was trained with."
+        )
+    return Inputs(checkpoint, data)

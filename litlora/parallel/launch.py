@@ -1,0 +1,101 @@
+"""Running a function on several ranks, as child processes, from a command line, a script or a notebook alike.
+
+Fabric's launcher runs the caller's script again and refuses notebooks. Torch's puts one more process between us and the
+ranks, which hides who died first and orphans them when it is killed. Here each rank has one connection to the caller:
+it carries the job, messages and the outcome, and when either end dies the other sees it close.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeVar
+
+import torch
+
+from litlora.errors import TrainingError
+
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
+Report = Callable[[Any], None]
+
+
+def launch(
+    function: Callable[[Job, Report], Outcome], job: Job, ranks: int, device_type: str, report: Report
+) -> Outcome:
+    """Call `function(job, report)` on each rank of a new process group, and return rank 0's outcome.
+
+    The first rank to fail ends them all, and its error is raised here.
+    """
+    processes: dict[Connection, subprocess.Popen[bytes]] = {}
+    with tempfile.TemporaryDirectory(prefix="litlora-") as meeting_place:
+        try:
+            for rank in range(ranks):
+                ours, theirs = Pipe()
+                with theirs:
+                    processes[ours] = subprocess.Popen(
+                        [sys.executable, "-m", "litlora.parallel.rank", str(theirs.fileno())],
+                        pass_fds=[theirs.fileno()],
+                        stdin=subprocess.DEVNULL,
+                        env=_environment(rank, ranks),
+                        start_new_session=True,  # So that Ctrl-C reaches only us, and we can end its children too.
+                    )
+            for connection in processes:
+                with contextlib.suppress(ConnectionError):  # A rank that is dead already is reported below.
+                    connection.send((function, job, device_type, meeting_place))
+            return _supervise(processes, report)
+        finally:
+            for connection, process in processes.items():
+                with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a zombie.
+                    os.killpg(process.pid, signal.SIGKILL)
+                connection.close()
+            for process in processes.values():
+                process.wait()
+
+
+def _environment(rank: int, ranks: int) -> dict[str, str]:
+    loopback = socket.if_indextoname(1)
+    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {
+        **defaults,
+        **os.environ,
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(ranks),
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)),
+        # Import what the caller would import, and nothing that merely lies in the working directory.
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "PYTHONSAFEPATH": "1",
+    }
+
+
+def _supervise(processes: dict[Connection, "subprocess.Popen[bytes]"], report: Report) -> Any:
+    ranks = {connection: rank for rank, connection in enumerate(processes)}
+    outcomes: dict[int, Any] = {}
+    while len(outcomes) < len(ranks):
+        # Read all that is ready before acting on it: a death is the cause of the errors that come with it.
+        ready = [connection for connection in wait(list(ranks)) if isinstance(connection, Connection)]
+        messages = [(ranks[c], *_receive(c, ranks[c], processes[c])) for c in ready]
+        for rank, kind, content in messages:
+            if kind == "error":
+                raise content
+            if kind == "outcome":
+                outcomes[rank] = content
+            else:
+                report(content)
+    return outcomes[0]
+
+
+def _receive(connection: Connection, rank: int, process: "subprocess.Popen[bytes]") -> tuple[str, Any]:
+    try:
+        return connection.recv()
+    except (EOFError, ConnectionError):
+        status = process.wait()
+    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    hint = " That often means that the machine ran out of memory." if status == -signal.SIGKILL else ""
+    raise TrainingError(f"Rank {rank} {cause}, so the run was ended.{hint}")

@@ -1,0 +1,48 @@
+"""The program of a child process that `launch` starts."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from litlora.errors import LitLoRAError, TrainingError
+
+
+def main(connection: Connection) -> None:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    lifeline = threading.Thread(target=_end_with_caller, args=(connection,))
+    try:
+        function, job, device_type, meeting_place = connection.recv()
+        lifeline.start()
+        device = torch.device("cuda", rank) if device_type == "cuda" else None
+        store = dist.FileStore(os.path.join(meeting_place, "store"), ranks)
+        backend = dist.get_default_backend_for_device(device_type)
+        dist.init_process_group(backend, rank=rank, world_size=ranks, store=store, device_id=device)
+        message = ("outcome", function(job, lambda event: connection.send(("report", event))))
+    except LitLoRAError as error:
+        message = ("error", error)
+    except Exception as error:
+        summary = f"Rank {rank} failed with {type(error).__name__}: {error}"
+        message = ("error", TrainingError(f"{summary}\n\n{traceback.format_exc().rstrip()}"))
+    sys.stdout.flush()
+    connection.send(message)
+    # Stay until the caller ends us. Leaving now would break the others' connections and bury the cause in their errors.
+    lifeline.join()
+
+
+def _end_with_caller(connection: Connection) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        connection.recv()
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)  # A compiler process that held it open would hide this rank's death.
+    main(Connection(descriptor))

@@ -1,0 +1,66 @@
+"""A rank's rows of each parameter: finding them, filling them and gathering them."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from litlora.checkpoint.folder import READ_ELEMENTS, WeightedCheckpoint
+from litlora.checkpoint.weights import StoredTensor
+from litlora.model.gpt import GPT
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part that this rank holds, sharing its memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def _first_row(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 0
+    return tensor.device_mesh.get_local_rank() * math.ceil(len(tensor) / tensor.device_mesh.size())
+
+
+def load_frozen(model: GPT, checkpoint: WeightedCheckpoint, device: torch.device) -> None:
+    """Give a model on the meta device its memory, and read only this rank's rows of the frozen weights into it."""
+    tables = dict(model.angles.named_buffers())
+    model.to_empty(device=device)
+    for name, table in tables.items():
+        model.angles.get_buffer(name).copy_(table)
+    for parameter, stack in checkpoint.stored_parameters(model):
+        first = _first_row(parameter)
+        for stored in stack:
+            _read_overlap(stored, local(parameter), first)
+            first -= stored.shape[0]
+
+
+def _read_overlap(stored: StoredTensor, shard: Tensor, first: int) -> None:
+    """Row 0 of `shard` is row `first` of `stored`, which may lie before its start or past its end."""
+    end, step = min(first + len(shard), stored.shape[0]), max(1, READ_ELEMENTS // math.prod(stored.shape[1:]))
+    for start in range(max(first, 0), end, step):
+        stop = min(start + step, end)
+        shard[start - first : stop - first].copy_(stored.rows(start, stop))
+
+
+def initialise_adapters(model: GPT, seed: int) -> None:
+    for name, layer in model.adapted_layers().items():
+        assign(layer, layer.initial_values(seed, name))
+
+
+def assign(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Set parameters and buffers, by name, from whole tensors."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    for name, whole in values.items():
+        shard, first = local(tensors[name]), _first_row(tensors[name])
+        shard.copy_(whole[first : first + len(shard)])
+
+
+def gather_adapters(model: GPT) -> dict[str, Tensor]:
+    """Whole adapters on the CPU, by parameter name. Every rank must call this."""
+    return {
+        name: (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().cpu()
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }

@@ -1,0 +1,63 @@
+"""An estimate of one rank's peak memory, from the model's shapes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from litlora.model.gpt import GPT
+from litlora.ops.log_probs import chunk_rows
+from litlora.options.run import WrapPolicy
+from litlora.parallel.wrap import block_units
+
+_ADAPTER_COPIES = 4  # The weights, their gradient and AdamW's two moments.
+_GATHER_COPIES = 3  # The unit in use, the buffer that it came through and the one for the next.
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    fixed: int  # Bytes whatever the batch
+    per_token: int  # Bytes per token of a micro-batch
+
+    def peak(self, tokens: int) -> int:
+        return self.fixed + self.per_token * tokens
+
+    def tokens_within(self, budget: float) -> int:
+        return int((budget - self.fixed) // self.per_token)
+
+
+def frozen_bytes(module: nn.Module) -> int:
+    return sum(p.nbytes for p in module.parameters() if not p.requires_grad)
+
+
+def estimate(
+    model: GPT, device: torch.device, ranks: int, policy: WrapPolicy, recompute: bool, compiled: bool
+) -> MemoryEstimate:
+    """`model` is unsharded, and may be on the meta device."""
+    config, size = model.config, model.dtypes.weights.itemsize
+    adapters = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    fixed = _ADAPTER_COPIES * adapters // (ranks if policy == "block" else 1)
+    fixed += chunk_rows(config.vocab_size, model.dtypes.weights, device) * config.vocab_size * size
+    if policy == "none":
+        fixed += frozen_bytes(model)
+    else:
+        unit = max(map(frozen_bytes, block_units(model, policy)))
+        fixed += frozen_bytes(model) // ranks + 2 * frozen_bytes(model.head) + _GATHER_COPIES * unit
+
+    block, stream = _block_bytes_per_token(model, compiled), config.width * model.dtypes.residual.itemsize
+    backward_blocks = config.layers - model.lora.first_layer
+    kept = backward_blocks * (stream if recompute else block)
+    return MemoryEstimate(fixed, kept + 2 * block)  # The block at work holds its gradients as well.
+
+
+def _block_bytes_per_token(model: GPT, compiled: bool) -> int:
+    """What a block keeps for its backward pass."""
+    config, dtypes = model.config, model.dtypes
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    linear_inputs = 2 * config.width + queries + config.mlp_width
+    values = linear_inputs + queries + 2 * keys + (2 if compiled else 3) * config.mlp_width
+    if config.qk_norm:
+        values += queries + 2 * keys
+    if model.lora.dropout:  # Each adapter keeps its own copy of its input, and a mask.
+        values += 3 * (3 * config.width + linear_inputs) // 2
+    return values * dtypes.weights.itemsize + 2 * config.width * dtypes.residual.itemsize

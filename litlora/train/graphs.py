@@ -1,0 +1,37 @@
+"""Replaying a pass as a CUDA graph, which spares the host its thousands of kernel launches."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+from litlora.batch import Batch
+
+
+class GraphedPass:
+    """Calls `run_pass` through one graph per batch shape, captured when the shape first occurs.
+
+    `run_pass` must leave its results in tensors that outlive it. All graphs share one pool of memory.
+    """
+
+    def __init__(self, run_pass: Callable[[Batch], None], device: torch.device) -> None:
+        self._run_pass, self._device = run_pass, device
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Batch]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, batch: Batch) -> None:  # On the host
+        shape = (batch.longest, *((name, len(tensor)) for name, tensor in batch.tensors().items()))
+        if shape not in self._graphs:
+            self._graphs[shape] = self._capture(batch.to(self._device))
+        graph, inputs = self._graphs[shape]
+        inputs.refill(batch)
+        graph.replay()
+
+    def _capture(self, inputs: Batch) -> tuple[torch.cuda.CUDAGraph, Batch]:
+        graph = torch.cuda.CUDAGraph()
+        # A compile would time kernels, and NCCL's watchdog thread polls events. By default either breaks a capture.
+        with (
+            torch.compiler.set_stance("eager_on_recompile"),
+            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+        ):
+            self._run_pass(inputs)
+        return graph, inputs

@@ -1,0 +1,76 @@
+"""From summed gradients to an update, with no host synchronisation."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from litlora.model.gpt import GPT
+from litlora.options.run import FinetuneOptions
+from litlora.parallel.ranks import Ranks
+from litlora.parallel.shards import local
+
+# The scale is on a loss summed over tokens, so it need not grow with the batch and a small one is safe from the start.
+_FIRST_LOSS_SCALE, _SCALE_GROWTH_STEPS = 16.0, 200
+
+
+class AdapterOptimizer:
+    """Fused AdamW on this rank's part of the adapters, with clipping and float16's loss scaling.
+
+    Passes add to `loss_sum` and to gradients that are views of one buffer. That buffer never moves, as CUDA graphs
+    require, and ranks exchange it in one call.
+    """
+
+    def __init__(self, model: GPT, options: FinetuneOptions, ranks: Ranks) -> None:
+        self._ranks, self._max_norm = ranks, options.train.max_norm
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._sharded = isinstance(parameters[0], DTensor)
+        shards = [local(parameter) for parameter in parameters]
+        self._sums = torch.zeros(sum(shard.numel() for shard in shards) + 1, device=ranks.device)
+        self.gradients, self.loss_sum = self._sums[:-1], self._sums[-1]
+        views = self.gradients.split([shard.numel() for shard in shards])
+        for parameter, shard, view in zip(parameters, shards, views, strict=True):
+            shard.grad = view.view_as(shard)
+            parameter.grad = _laid_out_like(parameter, shard.grad)
+        settings = options.optimizer
+        self._adamw = torch.optim.AdamW(shards, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
+        self._scaling = model.dtypes.weights == torch.float16
+        self.loss_scale = torch.full((), _FIRST_LOSS_SCALE if self._scaling else 1.0, device=ranks.device)
+        self._good_steps = torch.zeros((), device=ranks.device)
+
+    def clear(self) -> None:
+        self._sums.zero_()
+
+    def step(self, trained_tokens: int, learning_rate: float) -> Tensor:
+        """Returns the mean loss and the gradient's norm. If that is not finite, the adapters stay as they were."""
+        if self._sharded:  # FSDP has averaged the gradients over the ranks, and each holds a different part.
+            loss, squares = self._ranks.sum_(torch.stack([self.loss_sum, self.gradients.square().sum()]))
+            to_mean = self._ranks.count / (self.loss_scale * trained_tokens)
+        else:
+            self._ranks.sum_(self._sums)
+            loss, squares = self.loss_sum, self.gradients.square().sum()
+            to_mean = 1 / (self.loss_scale * trained_tokens)
+        norm = squares.sqrt() * to_mean
+        clip = 1 if self._max_norm is None else (self._max_norm / (norm + 1e-6)).clamp(max=1)
+        self.gradients.mul_(to_mean * clip)
+        failed = ~norm.isfinite()
+        self.gradients.masked_fill_(failed, 0)
+        self._adamw.param_groups[0]["lr"] = learning_rate
+        self._adamw.found_inf = failed.float()  # type: ignore[attr-defined]  # How GradScaler tells fused AdamW to skip.
+        self._adamw.step()
+        if self._scaling:
+            self._adjust_loss_scale(failed)
+        outcome = torch.stack([loss / trained_tokens, norm])
+        self.clear()
+        return outcome
+
+    def _adjust_loss_scale(self, failed: Tensor) -> None:
+        self._good_steps.add_(1).masked_fill_(failed, 0)
+        grow = self._good_steps % _SCALE_GROWTH_STEPS == 0
+        self.loss_scale.mul_(torch.where(failed, 0.5, torch.where(grow, 2.0, 1.0)))
+
+
+def _laid_out_like(parameter: Tensor, shard: Tensor) -> Tensor:
+    if not isinstance(parameter, DTensor):
+        return shard
+    layout = (parameter.device_mesh, parameter.placements)
+    return DTensor.from_local(shard, *layout, shape=parameter.shape, stride=parameter.stride())

@@ -1,0 +1,116 @@
+"""One rank's run, from its plan to the result."""
+
+import gc
+from dataclasses import replace
+
+from litlora.errors import TrainingError
+from litlora.model.config import Dtypes
+from litlora.model.gpt import GPT
+from litlora.options.run import Precision
+from litlora.parallel.devices import native_precision
+from litlora.parallel.launch import Report
+from litlora.parallel.ranks import Ranks
+from litlora.planner.plan import Hardware, Plan, make_plan
+from litlora.train import memory
+from litlora.train.checks import check_backward_changes_nothing, overflows, warm_up_graphs
+from litlora.train.job import Job
+from litlora.train.loop import fit, validate
+from litlora.train.progress import Progress
+from litlora.train.result import Result
+from litlora.train.saving import save_adapter
+from litlora.train.trainer import Trainer
+
+
+def run(job: Job, report: Report) -> Result:
+    ranks = Ranks(job.devices)
+    job = replace(job, out_dir=ranks.gather(job.out_dir)[0])  # Under torchrun, only rank 0 has claimed one.
+    if ranks.index != 0:
+        report = _say_nothing
+    trainer = start(job, ranks, report)
+
+    progress = Progress(job, ranks, report)
+    if job.options.eval.initial_validation:
+        validate(trainer, progress, report)
+    fit(trainer, progress, report)
+    seconds = progress.seconds
+    if progress.skipped_steps == progress.step:
+        raise TrainingError(
+            f"No update had a finite gradient in precision {trainer.plan.precision}, so no adapter was saved. "
+            "Try --precision bf16-true or 32-true, and check that the model's weights are finite."
+        )
+    adapter_dir = save_adapter(trainer, "final")  # Before validating, so that an interrupt there loses nothing.
+    val_loss = validate(trainer, progress, report) if job.options.eval.final_validation else None
+    progress.close()
+
+    result = Result(
+        out_dir=job.out_dir,
+        adapter_dir=adapter_dir,
+        steps=progress.step,
+        skipped_steps=progress.skipped_steps,
+        train_loss=progress.train_loss,
+        val_loss=val_loss,
+        validations=progress.validations,
+        tokens=progress.tokens,
+        trained_tokens=progress.trained_tokens,
+        train_seconds=seconds,
+        tokens_per_second=progress.tokens / seconds,
+        plan=trainer.plan,
+        ranks=ranks.gather(memory.measure(trainer.model, ranks.device, ranks.index)),
+    )
+    if ranks.index == 0:
+        result.save()
+    report(_closing_lines(result))
+    return result
+
+
+def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
+    memory.reset_peak(ranks.device)
+    precision = job.options.precision or ranks.gather(native_precision(ranks.device))[0]
+    trainer = _load(job, precision, ranks, report)
+    if job.options.precision is None and precision == "16-mixed" and overflows(trainer):
+        report("This model overflows float16, so it trains in float32.")
+        del trainer
+        trainer = _load(job, "32-true", ranks, report)
+    if trainer.plan.wrap_policy != "none":
+        check_backward_changes_nothing(trainer)
+    if trainer.plan.cuda_graphs:
+        warm_up_graphs(trainer)
+    return trainer
+
+
+def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Trainer:
+    gc.collect()  # A model from earlier in this process is full of reference cycles, and would count as used memory.
+    free, used = min(ranks.gather((memory.free_bytes(ranks.device, ranks.count), memory.used_bytes(ranks.device))))
+    model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision))
+    plan = ranks.gather(make_plan(job.options, model, precision, job.train, Hardware(ranks.device, ranks.count, free, used)))[0]
+    report(_opening_lines(job, model, plan))
+    return Trainer(model, job, plan, ranks)
+
+
+def _opening_lines(job: Job, model: GPT, plan: Plan) -> str:
+    trainable, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == t) for t in (True, False))
+    switches = ("grad_checkpoint", "compile", "cuda_graphs")
+    settings = [
+        f"{job.devices.count} x {job.devices.type}",
+        f"wrap_policy {plan.wrap_policy}",
+        f"precision {plan.precision}",
+        *(f"{name} {str(getattr(plan, name)).lower()}" for name in switches),
+        f"up to {plan.micro_batch_tokens:,} tokens a pass",
+        f"predicted peak {plan.predicted_peak_gib:.1f} GiB",
+    ]
+    return f"Parameters: {trainable:,} trainable, {frozen:,} frozen\nPlan: {' | '.join(settings)}"
+
+
+def _closing_lines(result: Result) -> str:
+    table = [
+        f"Rank {rank.rank} | weights {rank.weights_gib:.2f} GiB | steady {rank.steady_gib:.2f} GiB | "
+        f"peak {rank.peak_gib:.2f} GiB | reserved {rank.reserved_gib:.2f} GiB | "
+        f"predicted {result.plan.predicted_peak_gib:.1f} GiB"
+        for rank in result.ranks
+    ]
+    speed = f"{result.tokens:,} tokens in {result.train_seconds:.1f} s ({result.tokens_per_second:,.0f} tok/s)"
+    return "\n".join([*table, f"Trained on {speed}. The adapter is in {result.adapter_dir}"])
+
+
+def _say_nothing(event: object) -> None:
+    pass
