@@ -20,6 +20,7 @@ ROLES = {
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TOOL_KEYS = {"tool_calls", "function_call", "tool_call_id", "tool_name"}
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -74,6 +75,8 @@ def _read_message(turn: Any) -> Message:
         role, calls, content = "assistant", calls or content, None
     if content is None and not calls and (unread := fields.keys() - {*ROLE_KEYS, *REASONING_KEYS, "weight"}):
         raise DataError(f"A turn has {sorted(unread)} but no `content`. Put its text in `content`.")
+    if unread := {key for key in fields if fields[key] and key.startswith(("tool", "function"))} - TOOL_KEYS:
+        raise DataError(f"A turn has {sorted(unread)}, which would be lost. Use `tool_calls` and turns of role `tool`.")
     message: Message = {"role": role, "content": _read_content(content, role)}
     message |= {key: as_text(fields[key]) for key in ("name", "tool_call_id") if key in fields}
     if calls:

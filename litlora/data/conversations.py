@@ -39,7 +39,7 @@ def read_content(fields: dict[str, Any], layout: Layout, options: DataOptions) -
         return _document(fields[layout.text], options.response_marker)
     extras = {part: fields[name] for part, name in layout.extra_fields.items() if not is_empty(fields[name])}
     if layout.messages is not None:
-        messages = [] if is_empty(fields[layout.messages]) else read_messages(fields[layout.messages])
+        messages = _conversation_turns(fields, layout.messages)
     else:
         messages = read_messages(_pair_turns(fields, layout, extras))
     if system := as_text(extras.get("system")):
@@ -55,6 +55,8 @@ def read_content(fields: dict[str, Any], layout: Layout, options: DataOptions) -
     answers = [index for index, message in enumerate(messages) if index and _is_answer(message)]
     if not answers:
         raise NothingToTrain("no answer to train on")
+    if not any(message["content"].strip() for message in messages[: answers[0]]):
+        raise NothingToTrain("the prompt is empty")
     return Conversation(messages, read_tools(extras.get("tools")), answers)
 
 
@@ -78,6 +80,17 @@ def _document(value: Any, marker: str | None) -> Document:
     if is_empty(answer):
         raise NothingToTrain("nothing follows the response marker")
     return Document(text, len(before) + len(found))
+
+
+def _conversation_turns(fields: dict[str, Any], name: str) -> list[Message]:
+    if is_empty(turns := fields[name]):
+        return []
+    if isinstance(turns, str) and not turns.lstrip().startswith("["):
+        raise DataError(
+            f"{name!r} holds text, not a list of turns. The fields are {list(fields)!r:.400}. Name the ones to use "
+            "with --data.prompt_field and --data.response_field, or with --data.text_field."
+        )
+    return read_messages(turns)
 
 
 def _pair_turns(fields: dict[str, Any], layout: Layout, extras: dict[str, Any]) -> list[Any]:

@@ -11,10 +11,9 @@ from litlora.data.layouts import Layout, Recognizer
 from litlora.data.ledger import Ledger, count_of, first_rows
 from litlora.data.python_rows import IN_MEMORY, read_python_rows, records_of
 from litlora.data.readers import progress_bar, read_file
-from litlora.data.rows import Row
+from litlora.data.rows import LayoutTest, Row
 from litlora.data.samples import Rendered, Renderer
 from litlora.data.store import TracedExamples
-from litlora.data.table_rows import HeaderTest
 from litlora.data.tokens import tokenize
 from litlora.errors import DataError
 from litlora.options.data import DataOptions
@@ -25,17 +24,17 @@ class Dataset:
     """Rows are streamed, and can be read again, so that none need be kept."""
 
     name: str
-    read_rows: Callable[[HeaderTest], Iterable[Row]]
+    read_rows: Callable[[LayoutTest], Iterable[Row]]
     options: DataOptions
 
     @classmethod
     def of_files(cls, files: list[Path], options: DataOptions, name: str | None = None) -> "Dataset":
         name = name or ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
-        return cls(name, lambda is_header: (row for file in files for row in read_file(file, is_header)), options)
+        return cls(name, lambda is_layout: (row for file in files for row in read_file(file, is_layout)), options)
 
     @classmethod
     def in_memory(cls, rows: object, options: DataOptions) -> "Dataset":
-        def read_rows(_: HeaderTest) -> Iterator[Row]:
+        def read_rows(_: LayoutTest) -> Iterator[Row]:
             total = len(rows) if hasattr(rows, "__len__") else None
             return read_python_rows(progress_bar("rows", iterable=records_of(rows), total=total), IN_MEMORY)
 
@@ -61,7 +60,7 @@ class Dataset:
 
     def _contents(self, ledger: Ledger) -> Iterator[tuple[Row, Conversation | Document]]:
         recognizer = Recognizer(self.options)
-        for row in self.read_rows(recognizer.is_header):
+        for row in self.read_rows(recognizer.is_layout):
             ledger.rows += 1
             try:
                 layout = _layout_of(row, recognizer)

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from litlora.checkpoint.json_text import TOO_DEEP, check_json
-from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, check_utf8
+from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, LayoutTest, Row, check_utf8
 from litlora.errors import DataError
 
 CHUNK_CHARACTERS = 1 << 20
+WRAPPERS = {"data", "rows", "records", "examples", "instances", "items"}
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
 _DECODER = json.JSONDecoder()
 
 
-def read_json_rows(file: TextIO, name: str) -> Iterator[Row]:
+def read_json_rows(file: TextIO, name: str, is_layout: LayoutTest) -> Iterator[Row]:
     """The content decides between the two forms, since `.json` and `.jsonl` are used for both."""
     cursor = _Cursor(file, name)
     in_array = False
@@ -22,10 +23,24 @@ def read_json_rows(file: TextIO, name: str) -> Iterator[Row]:
         if character == ("]" if in_array else "["):
             in_array = not in_array
             cursor.advance(cursor.position + 1)
-        else:
+        elif in_array:
             yield cursor.read_row()
+        else:
+            yield from _unwrap(cursor.read_row(), is_layout)
     if in_array:
         raise DataError(f"{cursor.place}: The file ends before its closing `]`. Export or download it again.")
+
+
+def _unwrap(row: Row, is_layout: LayoutTest) -> list[Row]:
+    """Some exports put the rows in an object, as in {"version": 1, "data": [...]}."""
+    if WRAPPERS.isdisjoint(row.fields):
+        return [row]
+    lists = {name: value for name, value in row.fields.items() if isinstance(value, list)}
+    if len(lists) == 1 and not is_layout(tuple(row.fields)):
+        ((name, items),) = lists.items()
+        if name in WRAPPERS and all(isinstance(item, dict) for item in items):
+            return [Row(f"{row.place}, item {number}", item) for number, item in enumerate(items, start=1)]
+    return [row]
 
 
 class _Cursor:

@@ -76,7 +76,7 @@ class Recognizer:
         self.options = options
         self.layout_of = lru_cache(maxsize=1024)(self._recognize)
 
-    def is_header(self, columns: tuple[str, ...]) -> bool:
+    def is_layout(self, columns: tuple[str, ...]) -> bool:
         try:
             self.layout_of(columns)
         except DataError as error:

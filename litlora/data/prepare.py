@@ -59,11 +59,12 @@ def prepare(
     seed: int,
     rows: object | None = None,
     read_embedding: ReadEmbedding | None = None,
+    access_token: str | None = None,
 ) -> PreparedData:
     """`rows` replaces `options.path`. `read_embedding` may download weights, so it is called once all rows are read."""
     if max_seq_length < 2:
         raise OptionError(f"--train.max_seq_length is {max_seq_length}, but an example needs at least 2 tokens.")
-    datasets, notes = _find_datasets(options, rows)
+    datasets, notes = _find_datasets(options, rows, access_token)
 
     def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, why: str = "") -> tuple[PreparedData, set[int]]:
         """Without a template, one of our own styles is used."""
@@ -86,7 +87,9 @@ def prepare(
     return _with_validation(data, options, seed)
 
 
-def _find_datasets(options: DataOptions, rows: object | None) -> tuple[list[Dataset], list[str]]:
+def _find_datasets(
+    options: DataOptions, rows: object | None, access_token: str | None
+) -> tuple[list[Dataset], list[str]]:
     """The training data, and the validation data if it has files of its own."""
     notes, val_files = [], []
     if rows is not None:
@@ -95,14 +98,14 @@ def _find_datasets(options: DataOptions, rows: object | None) -> tuple[list[Data
         train = Dataset.of_files([DEMO], options, "the demo set")
         notes.append("No data was given, so this run uses a small model-written demo set. Give yours with --data FILE.")
     else:
-        splits = find_files(options.path)
+        splits = find_files(options.path, "train", access_token)
         train, val_files = Dataset.of_files(splits.train, options), splits.val
         if splits.unused:
             notes.append(f"Left out {count_of(len(splits.unused), 'file')} of other splits: {splits.unused[:5]}.")
     if options.val_split_fraction == 0:
         return [train], notes
     if options.val_path is not None:
-        val_files = find_files(options.val_path, "val").val
+        val_files = find_files(options.val_path, "val", access_token).val
     if val_files and options.val_split_fraction:
         notes.append("The data has a validation split, which is used in place of --data.val_split_fraction.")
     return [train, Dataset.of_files(val_files, options)] if val_files else [train], notes
@@ -112,9 +115,14 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
     splits, ledgers = zip(*(dataset.tokenize(renderer) for dataset in datasets), strict=True)
     notes = notes + [note for ledger in ledgers for note in ledger.notes()]
     is_text = [layout.text is not None for layout in ledgers[0].layouts]
-    marker = datasets[0].options.response_marker
-    if marker and not any(is_text):
+    options = datasets[0].options
+    if (marker := options.response_marker) and not any(is_text):
         raise OptionError("--data.response_marker applies to `text` rows, and the data has none. Remove the option.")
+    if all(is_text) and (options.chat_template or options.template_kwargs or options.prompt_style != "auto"):
+        raise OptionError(
+            "The data is `text` rows, which are used as they are. "
+            "Remove --data.chat_template, --data.template_kwargs and --data.prompt_style."
+        )
     if any(is_text):
         trained = f"what follows the last {marker!r}" if marker else "every token, as no --data.response_marker is set"
         notes.append(f"Text is used as it is, and the loss covers {trained}.")

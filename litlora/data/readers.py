@@ -2,17 +2,18 @@
 
 import gzip
 import io
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import IO, Any, TextIO
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from litlora.data.json_rows import read_json_rows
 from litlora.data.python_rows import read_python_rows, without_nulls
-from litlora.data.rows import Row, read_lines
-from litlora.data.table_rows import HeaderTest, read_table_rows
+from litlora.data.rows import LayoutTest, Row, read_lines
+from litlora.data.table_rows import read_table_rows
 from litlora.errors import DataError
 
 FORMATS = {
@@ -31,10 +32,11 @@ def format_of(path: PurePath) -> str | None:
 
 def progress_bar(name: str, **counting: Any) -> tqdm:
     """Shown in a terminal or notebook, once the work has taken a second."""
-    return tqdm(desc=f"Preparing {name}", unit_scale=True, delay=1, leave=False, disable=None, **counting)
+    disable = False if "ipykernel" in sys.modules else None
+    return tqdm(desc=f"Preparing {name}", unit_scale=True, delay=1, leave=False, disable=disable, **counting)
 
 
-def read_file(path: Path, is_header: HeaderTest) -> Iterator[Row]:
+def read_file(path: Path, is_layout: LayoutTest) -> Iterator[Row]:
     kind = format_of(path)
     if kind is None:
         raise DataError(
@@ -45,7 +47,7 @@ def read_file(path: Path, is_header: HeaderTest) -> Iterator[Row]:
             file: Any = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
             if kind != "parquet":
                 file = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
-            for count, row in enumerate(_read(file, str(path), kind, is_header)):
+            for count, row in enumerate(_read(file, str(path), kind, is_layout)):
                 if count % 64 == 0:
                     bar.update(raw.tell() - bar.n)
                 yield row
@@ -53,14 +55,14 @@ def read_file(path: Path, is_header: HeaderTest) -> Iterator[Row]:
         raise DataError(f"Can't read {path}: {error}. Check that the file is readable and complete.") from None
 
 
-def _read(file: Any, name: str, kind: str, is_header: HeaderTest) -> Iterator[Row]:
+def _read(file: Any, name: str, kind: str, is_layout: LayoutTest) -> Iterator[Row]:
     if kind == "parquet":
         return read_python_rows(_parquet_records(file, name), name)
     if kind == "json":
-        return read_json_rows(file, name)
+        return read_json_rows(file, name, is_layout)
     if kind == "text":
         return _read_document(file, name)
-    return read_table_rows(file, name, "\t" if kind == "tsv" else ",", is_header)
+    return read_table_rows(file, name, "\t" if kind == "tsv" else ",", is_layout)
 
 
 def _read_document(file: TextIO, name: str) -> Iterator[Row]:
@@ -73,7 +75,7 @@ def _read_document(file: TextIO, name: str) -> Iterator[Row]:
             lines, first_line, size = [], number, 0
         lines.append(line)
         size += len(line)
-    yield Row(f"{name}, line {first_line}", {"text": "".join(lines).rstrip("\n")})
+    yield Row(f"{name}, line {first_line}", {"text": "".join(lines).rstrip()})
 
 
 def _parquet_records(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:

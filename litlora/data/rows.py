@@ -1,12 +1,14 @@
 """What every reader yields, and the limits that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from litlora.errors import DataError
 
 MAX_ROW_CHARACTERS = 16_000_000
 TOO_LARGE = f"The row is longer than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split or remove it."
+
+LayoutTest = Callable[[tuple[str, ...]], bool]  # Do these field names say what to train on?
 
 
 class Row(NamedTuple):

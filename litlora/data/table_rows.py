@@ -1,21 +1,20 @@
 """CSV and TSV, with whichever separator and title lines the spreadsheet wrote."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, TextIO
 
-from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, read_lines
+from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, LayoutTest, Row, read_lines
 from litlora.errors import DataError
 
 HEADER_SEARCH_LINES = 30
-HeaderTest = Callable[[tuple[str, ...]], bool]
 
 
-def read_table_rows(file: TextIO, name: str, separator: str, is_header: HeaderTest) -> Iterator[Row]:
+def read_table_rows(file: TextIO, name: str, separator: str, is_layout: LayoutTest) -> Iterator[Row]:
     """`separator` is the one that the file's name suggests. It settles a table with a single column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    separator, header_line, header = _find_header(file, name, separator, is_header)
+    separator, header_line, header = _find_header(file, name, separator, is_layout)
     # Spreadsheets quote cells in TSV as in CSV, while in other programs' TSV a quote is just a character.
     plain = separator == "\t" and not _quotes_are_balanced(file, name, header_line)
     width = max((index + 1 for index, column in enumerate(header) if column), default=0)
@@ -30,7 +29,7 @@ def read_table_rows(file: TextIO, name: str, separator: str, is_header: HeaderTe
         yield Row(f"{name}, line {line}", {column: cell for column, cell in zip(header, cells, strict=False) if column})
 
 
-def _find_header(file: TextIO, name: str, usual: str, is_header: HeaderTest) -> tuple[str, int, tuple[str, ...]]:
+def _find_header(file: TextIO, name: str, usual: str, is_layout: LayoutTest) -> tuple[str, int, tuple[str, ...]]:
     """The first of the widest lines that name a layout. Failing that, the best line to quote in the error."""
     candidates = []
     for number, line in enumerate(islice(read_lines(file, name), HEADER_SEARCH_LINES), start=1):
@@ -40,7 +39,7 @@ def _find_header(file: TextIO, name: str, usual: str, is_header: HeaderTest) -> 
                 candidates.append((separator, number, columns))
     if not candidates:
         return usual, 0, ()
-    if headers := [candidate for candidate in candidates if is_header(candidate[2])]:
+    if headers := [candidate for candidate in candidates if is_layout(candidate[2])]:
         separator, number, columns = max(headers, key=lambda candidate: len(candidate[2]))
     else:
         separator, number, columns = next((c for c in candidates if sum(map(bool, c[2])) > 1), candidates[0])
