@@ -56,13 +56,23 @@ def _parse_flags(command: str, arguments: list[str]) -> dict[str, Any]:
         parser.add_argument("--json", type=bool, default=False, help="Print every row as JSON.")
         known.append("json")
 
-    arguments = [re.sub(r"^--data(?=$|=|\+)", "--data.path", argument) for argument in arguments]
+    arguments = _expand_data(arguments)
     for argument in arguments:
-        flag = re.match(r"--([\w.-]+)", argument)
+        flag = re.match(r"--(\w[\w.-]*)", argument)
         if flag and flag[1] not in known and not flag[1].startswith("data.template_kwargs."):
             refuse_unknown(flag[1], known)
     settings = parser.parse_args(arguments, defaults=False).as_dict()
-    if model := settings.pop("model", None):
-        if settings.setdefault("checkpoint_dir", model) != model:
-            raise OptionError(f"Two models were named: {model} and {settings['checkpoint_dir']}. Keep one.")
+    model = settings.pop("model", None)
+    if model and settings.setdefault("checkpoint_dir", model) != model:
+        raise OptionError(f"Two models were named: {model} and {settings['checkpoint_dir']}. Keep one.")
     return settings
+
+
+def _expand_data(arguments: list[str]) -> list[str]:
+    """`--data` is short for `--data.path`. Given again, it adds a file and does not replace the first."""
+    expanded, name = [], "--data.path"
+    for argument in arguments:
+        if re.match(r"--data($|=)", argument):
+            argument, name = argument.replace("--data", name, 1), "--data.path+"
+        expanded.append(argument)
+    return expanded

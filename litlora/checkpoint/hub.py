@@ -64,7 +64,9 @@ class Source:
         assert self.repo_id is not None
         place = {"revision": self.revision} if self.revision else {"local_dir": self.folder}
         try:
-            folder = huggingface_hub.snapshot_download(self.repo_id, allow_patterns=list(patterns), token=token, **place)
+            folder = huggingface_hub.snapshot_download(
+                self.repo_id, allow_patterns=list(patterns), token=token, **place
+            )
         except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise CheckpointError(_explain(self.repo_id, error)) from None
         return Path(folder)

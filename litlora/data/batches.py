@@ -77,7 +77,7 @@ class Packing:
 
         `at_least` is 2 because compiled code specialises on sizes 0 and 1, and an empty pass still has to run.
         """
-        tokens, positions, lengths, dropout_keys, keys, picked, targets = ([] for _ in range(7))  # type: ignore[var-annotated]
+        tokens, positions, lengths, dropout_keys, keys, picked, targets = [], [], [], [], [], [], []
         segments, count, path = [], 0, np.empty(0, np.int64)
         for entry in entries:
             span, own = examples.span(entry.example), np.arange(entry.shared, len(entry.inputs))

@@ -50,7 +50,7 @@ class Dtypes:
 
     @classmethod
     def of(cls, precision: str) -> "Dtypes":
-        # Autocast would round float32 weights before each matmul. Storing them rounded gives the same in half the bytes.
+        # Autocast would round float32 weights before each matmul. Stored rounded, they take half the bytes.
         size, _, mode = precision.partition("-")
         weights = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}[size]
         return cls(weights, torch.float32 if mode == "mixed" else weights)

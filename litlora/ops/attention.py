@@ -39,8 +39,8 @@ def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: i
         sliding = window is not None and window < seen
         masked = sliding or 1 < tokens < seen  # `is_causal` aligns at the start, so it suits only equal lengths.
         mask = causal_mask(tokens, seen, window if sliding else None, q.dtype, q.device) if masked else None
-        by_head = (t.transpose(1, 2) for t in segment)
-        y = F.scaled_dot_product_attention(*by_head, mask, is_causal=not masked and tokens > 1, enable_gqa=True)  # type: ignore[call-arg]
+        q, k, v = (t.transpose(1, 2) for t in segment)
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked and tokens > 1, enable_gqa=True)
         mixed.append(y[0].transpose(0, 1))
     return torch.cat(mixed)
 
@@ -68,7 +68,7 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int
     probe = torch.empty(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
     with torch.enable_grad():  # Some cards have the forward kernel for a head size but not the backward one.
         return torch.backends.cuda.can_use_flash_attention(
-            torch.backends.cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)  # type: ignore[call-arg]
+            torch.backends.cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)
         )
 
 

@@ -5,7 +5,8 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from types import NoneType
+from typing import Any, NoReturn, get_args, get_origin
 
 import jsonargparse
 import yaml
@@ -17,10 +18,10 @@ PathLike = str | os.PathLike[str]
 
 _FIELDS = {option.name: option.type for option in dataclasses.fields(FinetuneOptions)}
 _GROUPS: dict[str, Any] = {name: kind for name, kind in _FIELDS.items() if dataclasses.is_dataclass(kind)}
-OPTION_NAMES = [
-    *(name for name in _FIELDS if name not in _GROUPS),
-    *(f"{group}.{option.name}" for group, kind in _GROUPS.items() for option in dataclasses.fields(kind)),
-]
+_TYPES = {name: kind for name, kind in _FIELDS.items() if name not in _GROUPS} | {
+    f"{group}.{option.name}": option.type for group, kind in _GROUPS.items() for option in dataclasses.fields(kind)
+}
+OPTION_NAMES = list(_TYPES)
 _MAX_RECIPE_BYTES = 2**20
 
 
@@ -28,19 +29,19 @@ class Parser(jsonargparse.ArgumentParser):
     """Raises our own error, where jsonargparse would print its whole usage and exit."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise OptionError(_one_paragraph(message)) from None
+        cause = " ".join(message.split()).replace("Parser key", "Option")
+        raise OptionError(f"{cause} (see --help for the options and their values).") from None
 
 
-def _one_paragraph(message: str) -> str:
-    # jsonargparse explains a union type once per member, between the key and the value that it got.
-    lines = [line.strip() for line in message.splitlines()]
-    if "Errors:" in lines:
-        lines = lines[: lines.index("Errors:")] + [line for line in lines if line.startswith("Given value:")]
-    return " ".join(lines) + " (See --help for the values that each option takes.)"
+def _read_value(text: str) -> Any:
+    """As YAML, except that only `null` is nothing. YAML takes a marker such as `####` for a comment."""
+    value = jsonargparse.get_loader("yaml")(text)
+    return text if value is None and text != "null" else value
 
 
 def option_parser(**settings: Any) -> Parser:
-    parser = Parser(allow_abbrev=False, **settings)
+    jsonargparse.set_loader("litlora", _read_value, exceptions=(yaml.YAMLError,))
+    parser = Parser(allow_abbrev=False, parser_mode="litlora", **settings)
     parser.add_class_arguments(FinetuneOptions)
     return parser
 
@@ -63,7 +64,16 @@ def parse_options(
     if checkpoint_dir is not None:
         overrides["checkpoint_dir"] = checkpoint_dir
     recipe = {} if config is None else _flatten(_read_recipe(Path(config)), f" in {config}")
-    parsed = option_parser().parse_object(recipe | _flatten(overrides)).as_dict()
+    given = recipe | _flatten(overrides)
+    checked = option_parser().parse_object(
+        {name: value for name, value in given.items() if not _free_form(name, value)}
+    )
+    for name, value in given.items():
+        if _free_form(name, value):
+            checked[name] = value
+        elif checked[name] is None and NoneType not in get_args(_TYPES[name]):
+            raise OptionError(f"{name} has no value. Give it one, or leave it out for the default.")
+    parsed = checked.as_dict()
     groups = {name: kind(**parsed[name]) for name, kind in _GROUPS.items()}
     return FinetuneOptions(**{name: parsed[name] for name in _FIELDS} | groups), rows
 
@@ -72,6 +82,11 @@ def write_recipe(options: FinetuneOptions, path: Path) -> None:
     settings = dataclasses.asdict(options)
     del settings["access_token"]
     path.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def _free_form(name: str, value: Any) -> bool:
+    """Such values bypass the parser, which would read the string "1" in them as a number."""
+    return get_origin(_TYPES[name]) is dict and isinstance(value, dict)
 
 
 def _describes_data(data: Any) -> bool:

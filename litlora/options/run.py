@@ -40,7 +40,7 @@ class TrainOptions:
     max_seq_length: int | None = None
     """The most tokens in one example. Unset, the model's context."""
     lr_warmup_steps: int | None = None
-    """Updates over which the learning rate rises to its peak, before the cosine decay. Unset, a twentieth of the run."""
+    """Updates over which the learning rate rises, before its cosine decay. Unset, a twentieth of the run."""
     min_lr: float = 0.0
     """Where the cosine decay ends."""
     max_norm: float | None = 1.0

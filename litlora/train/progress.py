@@ -116,4 +116,4 @@ class Progress:
 
     def _log(self, row: dict[str, float]) -> None:
         if self._logger is not None:
-            self._logger.log_metrics(row, step=int(row["step"]))
+            self._logger.log_metrics({**row}, step=int(row["step"]))

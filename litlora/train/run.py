@@ -82,7 +82,9 @@ def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Train
     gc.collect()  # A model from earlier in this process is full of reference cycles, and would count as used memory.
     free, used = min(ranks.gather((memory.free_bytes(ranks.device, ranks.count), memory.used_bytes(ranks.device))))
     model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision))
-    plan = ranks.gather(make_plan(job.options, model, precision, job.train, Hardware(ranks.device, ranks.count, free, used)))[0]
+    plan = ranks.gather(
+        make_plan(job.options, model, precision, job.train, Hardware(ranks.device, ranks.count, free, used))
+    )[0]
     report(_opening_lines(job, model, plan))
     return Trainer(model, job, plan, ranks)
 

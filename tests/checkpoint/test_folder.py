@@ -1,0 +1,59 @@
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from litlora import CheckpointError
+from litlora.checkpoint.folder import Checkpoint
+from tests import tiny
+
+
+@pytest.fixture
+def folder(untied_qwen, tmp_path):
+    return shutil.copytree(untied_qwen, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral, qwen2, qwen3"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "is quantised"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"attention_dropout": 0.1}, "attention_dropout 0.1"),
+        ({"rope_scaling": {"type": "spiral"}}, "RoPE type 'spiral'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"layer_types": ["linear_attention"] * 3}, "layer type 'linear_attention'"),
+        ({"hidden_size": "wide"}, "makes no model"),
+        ({"intermediate_size": 44}, r"gate_proj.weight as floats of shape \[44, 28\].*holds F32 \[43, 28\]"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, message):
+    tiny.edit_json(folder / "config.json", **changes)
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(str(folder)).with_weights()
+
+
+def drop_the_head(path):
+    save_file({name: t.clone() for name, t in load_file(path).items() if name != "lm_head.weight"}, path)
+
+
+def point_outside(path):
+    path.unlink()
+    path.with_suffix(".safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("config.json", lambda path: path.unlink(), "no config.json"),
+        ("config.json", lambda path: path.write_text("{"), "not valid JSON"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("pytorch_model.bin")), "safetensors only"),
+        ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-9]), "Can't read"),
+        ("model.safetensors", drop_the_head, "lm_head.weight.*lacks it"),
+        ("model.safetensors", point_outside, "in its own folder"),
+    ],
+)
+def test_a_damaged_folder_is_refused(folder, name, damage, message):
+    damage(folder / name)
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(str(folder)).with_weights()

@@ -1,0 +1,72 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core spend their time waiting for one another.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tied_llama(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("tied_llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def untied_qwen(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("untied_qwen"), "qwen3", attention_bias=True)
+
+
+@pytest.fixture(scope="session")
+def data_file(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "train.jsonl", 15)
+
+
+@pytest.fixture(scope="session")
+def val_file(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "val.jsonl", 5, seed=1)
+
+
+@pytest.fixture(scope="session")
+def small_run(tied_llama, data_file, val_file):
+    """Options for three updates in float32, of 7 rows, 7 rows and 1 row."""
+    return {
+        "checkpoint_dir": tied_llama,
+        "data.path": data_file,
+        "data.val_path": val_file,
+        "accelerator": "cpu",
+        "precision": "32-true",
+        "lora_r": 2,
+        "train.global_batch_size": 7,
+        "optimizer.lr": 0.01,
+    }
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from litlora import CheckpointError
+    from litlora.checkpoint.folder import Checkpoint
+
+    try:
+        return Checkpoint.open(tiny.SMOLLM2).with_weights().source.folder
+    except CheckpointError as error:
+        if "Could not download" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def instructions_file():
+    path = Path(__file__).parents[2] / "shared" / "data" / "instructions.json"
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    return path

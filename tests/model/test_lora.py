@@ -1,0 +1,91 @@
+import pytest
+import torch
+
+from litlora.checkpoint.adapter import to_peft, write_adapter
+from litlora.model.config import LoRAConfig
+from litlora.model.transforms import compile_blocks, compile_glue, recompute_blocks
+from litlora.parallel.shards import gather_adapters
+from tests import oracles, tiny
+
+EVERYTHING = LoRAConfig(tiny.BLOCK_PARTS | {"head"}, rank=3, alpha=5)
+ADAPTERS = {
+    "everything": EVERYTHING,
+    "query and value": LoRAConfig(frozenset({"query", "value"}), rank=4, alpha=2.5),
+    "key and head of the last two": LoRAConfig(frozenset({"key", "head"}), rank=2, alpha=2, first_layer=1),
+    "head alone": LoRAConfig(frozenset({"head"}), rank=2, alpha=2, first_layer=3),
+}
+
+
+@pytest.mark.parametrize("base", ["tied_llama", "untied_qwen"])
+@pytest.mark.parametrize("adapters", ADAPTERS)
+def test_loss_and_gradients_equal_peft(base, adapters, request, tmp_path):
+    folder, examples = request.getfixturevalue(base), tiny.random_examples()
+    model, checkpoint = tiny.load_model(folder, ADAPTERS[adapters])
+    write_adapter(tmp_path, model, checkpoint, gather_adapters(model))
+    oracle = oracles.peft_model(folder, tmp_path)
+    expected = oracles.loss(oracle, examples, range(examples.row_count), "sum")
+    expected.backward()
+
+    loss, gradients = tiny.adapter_gradients(model, tiny.one_batch(examples)[0])
+    torch.testing.assert_close(loss, expected)
+    wanted = {name: parameter.grad for name, parameter in oracles.peft_parameters(oracle).items()}
+    torch.testing.assert_close(to_peft(model, checkpoint, gradients), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_dropout_equals_peft_given_the_same_masks(tied_llama, tmp_path):
+    from litlora.ops.dropout import keyed_dropout
+
+    model, checkpoint = tiny.load_model(tied_llama, LoRAConfig(EVERYTHING.parts, rank=3, alpha=5, dropout=0.25))
+    write_adapter(tmp_path, model, checkpoint, gather_adapters(model))
+    examples = tiny.random_examples([17])
+    batch, _ = tiny.one_batch(examples, dropout_seed=(0, 1))
+    token_keys = torch.cat([batch.dropout_keys, torch.tensor([0])])  # We leave out the last token, which has no target.
+    oracle = oracles.peft_model(tied_llama, tmp_path)
+    for name, layer in model.adapted_layers().items():
+        for part, keys in zip(layer.adapted, layer.channel_keys, strict=True):
+            dropout = oracle.base_model.model.get_submodule(checkpoint.stored_module(name, part)).lora_dropout[
+                "default"
+            ]
+            dropout.forward = lambda x, keys=keys, p=dropout.p: keyed_dropout(x, token_keys, keys, p) / (1 - p)
+    expected = oracles.loss(oracle, examples, [0], "sum")
+    expected.backward()
+
+    loss, gradients = tiny.adapter_gradients(model, batch)
+    torch.testing.assert_close(loss, expected)
+    wanted = {name: parameter.grad for name, parameter in oracles.peft_parameters(oracle).items()}
+    assert tiny.relative_error(to_peft(model, checkpoint, gradients), wanted) < 1e-5
+
+
+def test_an_adapter_starts_the_same_whatever_else_is_adapted(tied_llama):
+    alone = tiny.load_model(tied_llama, LoRAConfig(frozenset({"value"}), rank=3, first_layer=2))[0].blocks[2].qkv.lora_a
+    query, key, value = tiny.load_model(tied_llama, EVERYTHING)[0].blocks[2].qkv.lora_a.split(3)
+    assert torch.equal(alone, value) and not torch.equal(query, key)
+    assert 0.9 < alone.abs().max() * 28**0.5 <= 1  # PEFT's Kaiming bound.
+
+
+def test_the_backward_pass_stops_at_the_first_adapted_block(tied_llama):
+    model, _ = tiny.load_model(tied_llama, ADAPTERS["key and head of the last two"])
+    tracked = []
+    for block in model.blocks:
+        block.register_forward_hook(lambda module, inputs, output: tracked.append(output.grad_fn is not None))
+    model(tiny.one_batch(tiny.random_examples())[0])
+    assert tracked == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("transforms", "dropout"),
+    [([compile_blocks], 0.0), ([recompute_blocks, compile_blocks], 0.2), ([compile_glue], 0.0)],
+    ids=["blocks", "blocks with recomputation and dropout", "glue"],
+)
+def test_compiled_gradients_equal_eager_at_any_length_without_recompiling(untied_qwen, transforms, dropout):
+    lora = LoRAConfig(tiny.BLOCK_PARTS - {"key"}, rank=4, alpha=8, dropout=dropout)
+    eager, compiled = (tiny.load_model(untied_qwen, lora)[0] for _ in range(2))
+    for transform in transforms:
+        transform(compiled)
+    for lengths, stance in (((41, 5, 23), "default"), ((9, 14), "fail_on_recompile")):
+        batch, _ = tiny.one_batch(tiny.random_examples(lengths), (0, 1) if dropout else None)
+        with torch.compiler.set_stance(stance):
+            loss, gradients = tiny.adapter_gradients(compiled, batch)
+        expected_loss, expected = tiny.adapter_gradients(eager, batch)
+        torch.testing.assert_close(loss, expected_loss)
+        assert tiny.relative_error(gradients, expected) < 1e-5

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from litlora.ops.attention import attention, has_flash_attention
+from tests import tiny
+from tests.flash_stand_in import flash_on_the_cpu
+
+HEADS, GROUPS, HEAD_SIZE = 6, 2, 16
+LAYOUTS = {
+    "apart": {"share_prefixes": False},
+    "shared": {},
+    "shared and bucketed": {"bucketed": True},
+}
+
+
+def by_definition(q, k, v, batch, window):
+    """One query at a time."""
+    keys = torch.arange(len(k)) if batch.key_index is None else batch.key_index
+    k, v, mixed = k.repeat_interleave(HEADS // GROUPS, 1), v.repeat_interleave(HEADS // GROUPS, 1), []
+    for (tokens, count), start in zip(batch.segments, batch.key_bounds.tolist(), strict=False):
+        for end in range(count - tokens, count):
+            seen = keys[start : start + end + 1][-(window or count) :]
+            weights = (torch.einsum("hd,khd->hk", q[len(mixed)], k[seen]) / HEAD_SIZE**0.5).softmax(-1)
+            mixed.append(torch.einsum("hk,khd->hd", weights, v[seen]))
+    return torch.stack(mixed)
+
+
+def inputs(layout):
+    batch, _ = tiny.one_batch(tiny.random_examples((300, 2, 42, 75, 41), shared=40), **LAYOUTS[layout])
+    assert (batch.key_index is None) == (layout == "apart")
+    return batch, [torch.randn(len(batch.tokens), n, HEAD_SIZE, requires_grad=True) for n in (HEADS, GROUPS, GROUPS)]
+
+
+@pytest.mark.parametrize("window", [None, 9, 150])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_kernel_of_each_device_and_dtype(compare, layout, window):
+    batch, qkv = inputs(layout)
+    compare(
+        lambda q, k, v: attention(q, k, v, batch.to(q.device), window),
+        lambda q, k, v: by_definition(q, k, v, batch, window),
+        *qkv,
+    )
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_what_is_passed_to_the_flash_kernel(layout, window, monkeypatch):
+    batch, qkv = inputs(layout)
+    expected = by_definition(*qkv, batch, window)
+    with flash_on_the_cpu(monkeypatch):
+        result = attention(*qkv, batch, window)
+        gradients = torch.autograd.grad(result.square().sum(), qkv)
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected.square().sum(), qkv), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_flash_attention_is_found_where_the_card_has_it():
+    device = torch.device("cuda", 0)
+    assert has_flash_attention(device, torch.float16, 128) == (torch.cuda.get_device_capability(device) >= (8, 0))
+    assert not has_flash_attention(device, torch.float32, 128)

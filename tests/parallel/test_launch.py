@@ -1,0 +1,71 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from litlora import DataError, TrainingError
+from litlora.parallel.launch import launch
+
+
+def rank_1_fails(how, report):
+    """Rank 0 is left waiting in a collective, with a child of its own."""
+    report(os.getpid())
+    if dist.get_rank() == 0:
+        report(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"]).pid)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        if how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise how
+    dist.barrier()
+
+
+def sleep_for_long(job, report):
+    report(os.getpid())
+    time.sleep(120)
+
+
+def assert_all_end(pids):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(alive, pids))
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        (KeyError("oak"), TrainingError, "Rank 1 failed with KeyError: 'oak'"),
+        (DataError("ours"), DataError, "^ours$"),
+        ("killed", TrainingError, "Rank 1 was killed by SIGKILL"),
+    ],
+)
+def test_a_failing_rank_ends_the_run_with_its_own_error(how, error, message):
+    pids = []
+    with pytest.raises(error, match=message):
+        launch(rank_1_fails, how, 2, "cpu", pids.append)
+    assert len(pids) >= 2
+    assert_all_end(pids)
+
+
+def test_ranks_end_when_their_caller_is_killed():
+    script = (
+        f"from {__name__} import launch, sleep_for_long\n"
+        "launch(sleep_for_long, None, 2, 'cpu', lambda pid: print(pid, flush=True))"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as caller:
+        pids = [int(caller.stdout.readline()) for _ in range(2)]
+        caller.kill()
+    assert_all_end(pids)

@@ -1,0 +1,125 @@
+"""Tiny random checkpoints, written by Transformers, and data to train them on."""
+
+import json
+import random
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from litlora.checkpoint.folder import Checkpoint
+from litlora.data.batches import Packing
+from litlora.data.examples import Examples
+from litlora.model.config import Dtypes, LoRAConfig
+from litlora.parallel.shards import assign, initialise_adapters, load_frozen
+
+CPU = torch.device("cpu")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_PARTS = frozenset({"query", "key", "value", "projection", "gate", "up", "down"})
+TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Sizes that 2 and 3 ranks don't divide, and a head size that is not the width over the heads.
+SHAPE = {
+    "vocab_size": 263,
+    "hidden_size": 28,
+    "intermediate_size": 43,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": 257,
+}
+
+
+def write_checkpoint(folder, model_type="llama", max_shard_size="1GB", **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings))
+    with torch.no_grad():  # Biases start at 0 and norms at 1, which would hide one that is misplaced.
+        for name, parameter in model.named_parameters():
+            spread = 0.2 if parameter.dim() == 1 else parameter.shape[1] ** -0.5
+            parameter.normal_(1 if "norm" in name else 0, spread)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps(content | changes))
+
+
+def write_rows(path, count, seed=0):
+    """Answers of very different lengths, after prompts of which many begin alike."""
+    rng = random.Random(seed)
+
+    def words(most):
+        return " ".join(rng.choices(["sun", "river", "stone", "a", "north"], k=rng.randint(1, most)))
+
+    rows = [
+        {"prompt": f"{rng.choice(['Say it again: ', ''])}{i} {words(4)}", "completion": words(9)} for i in range(count)
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def as_examples(sequences, prompt_lengths=None):
+    trained = [np.arange(len(s)) >= n for s, n in zip(sequences, prompt_lengths or [1] * len(sequences), strict=True)]
+    bounds = np.cumsum([0, *map(len, sequences)])
+    return Examples(np.concatenate(sequences).astype(np.int32), np.concatenate(trained), bounds, np.arange(len(bounds)))
+
+
+def random_examples(lengths=(41, 5, 23, 30, 30), shared=12, seed=0):
+    """The longer ones share their first `shared` tokens, and each is trained on about its last two thirds."""
+    rng = np.random.default_rng(seed)
+    beginning = rng.integers(256, size=shared)
+    sequences = [rng.integers(256, size=length) for length in lengths]
+    for sequence in sequences:
+        if len(sequence) > shared:
+            sequence[:shared] = beginning
+    return as_examples(sequences, [max(1, length // 3) for length in lengths])
+
+
+def one_batch(examples, dropout_seed=None, **packing):
+    """All examples in one pass, and the order that they are in."""
+    packer = Packing(10**6, **packing)
+    ((entries,),) = packer.deal(examples, range(examples.row_count), 1)
+    return packer.pack(examples, entries, dropout_seed), [entry.example for entry in entries]
+
+
+def load_model(folder, lora=LoRAConfig(), precision="32-true", device=CPU):  # noqa: B008
+    """With B random: at its initial zero, it would hide a wrong scale or a misplaced adapter."""
+    checkpoint = Checkpoint.open(str(folder)).with_weights()
+    model = checkpoint.empty_model(lora, Dtypes.of(precision))
+    load_frozen(model, checkpoint, device)
+    initialise_adapters(model, seed=0)
+    generator = torch.Generator().manual_seed(1)
+    ups = {name: p for name, p in model.named_parameters() if name.endswith("lora_b")}
+    assign(model, {name: 0.1 * torch.randn(up.shape, generator=generator) for name, up in ups.items()})
+    return model, checkpoint
+
+
+def adapter_gradients(model, batch):
+    model.zero_grad()
+    loss = -model(batch).sum()
+    loss.backward()
+    return loss.detach(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def relative_error(ours, expected):
+    """Of two dicts of tensors, each taken as one vector."""
+    assert ours.keys() == expected.keys()
+    ours, expected = (torch.cat([d[key].flatten().float().cpu() for key in sorted(d)]) for d in (ours, expected))
+    return ((ours - expected).norm() / expected.norm()).item()
