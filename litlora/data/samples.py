@@ -11,6 +11,8 @@ from litlora.data.turns import TurnRenderer
 
 # Each answer is rendered with all that precedes it, so the time grows with the square of this.
 MAX_MESSAGES = 1000
+# The tokenizer needs over a hundred bytes for each character that it is given at once.
+PIECE_CHARACTERS = 250_000
 
 
 class Sample(NamedTuple):
@@ -20,7 +22,7 @@ class Sample(NamedTuple):
 
 class Rendered(NamedTuple):
     samples: list[Sample]
-    prompt: str | None  # What the first answer answers. None for plain text, which may continue in windows.
+    prompt: str | None  # What the first answer answers. None for plain text, whose samples are its pieces.
     whole: bool = True  # False if later turns were left out.
 
 
@@ -39,9 +41,9 @@ class Renderer:
         bos = "" if document.text.startswith(self.tokenizer.bos) else self.tokenizer.bos
         eos = "" if document.text.rstrip().endswith(self._stops) else self.tokenizer.eos
         text = bos + document.text + eos
-        spans = [(len(bos) + document.answer_start, len(text if eos else text.rstrip()))]
         if not document.answer_start:
-            return Rendered([Sample(text, spans)], None)
+            return Rendered([Sample(piece, [(0, len(piece))]) for piece in _pieces(text)], None)
+        spans = [(len(bos) + document.answer_start, len(text if eos else text.rstrip()))]
         return Rendered([Sample(self._clip(text), spans)], document.text[: document.answer_start])
 
     def _conversation(self, conversation: Conversation) -> Rendered:
@@ -97,6 +99,17 @@ class Renderer:
             self.template_ids |= self.turns.added_ids(text)
         if dropped := self._dropped[shape]:
             raise TemplateRefusal(f"drops {dropped}")
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut before a space where there is one, since tokens begin there."""
+    start = 0
+    while len(text) - start > 2 * PIECE_CHARACTERS:
+        end = start + PIECE_CHARACTERS
+        end = max(end, text.find(" ", end, end + PIECE_CHARACTERS // 2))
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def _shape(message: Message) -> tuple[Any, ...]:

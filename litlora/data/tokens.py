@@ -25,9 +25,8 @@ def tokenize(
     bos = tokenizer.encode(tokenizer.bos)
     limit = f"--train.max_seq_length {max_length}"
     for number, (samples, prompt, whole), encodings in _encode(rows, tokenizer):
-        masked = [_mask(sample, encoding) for sample, encoding in zip(samples, encodings, strict=True)]
         if prompt is None:
-            windows = list(_windows(*masked[0], bos, max_length))
+            windows = list(_windows([token for piece in encodings for token in piece.ids], bos, max_length))
             # Each window counts as a row, or a book would be a single update.
             for window in windows:
                 store.add_row(number, digest(array("i", window[0]).tobytes()), [window])
@@ -36,6 +35,7 @@ def tokenize(
             if not windows:
                 ledger.skipped["the text is a single token"].append(number)
             continue
+        masked = [_mask(sample, encoding) for sample, encoding in zip(samples, encodings, strict=True)]
         fitted = [example for ids, ranges in masked if (example := _fit(ids, ranges, max_length))]
         if not fitted:
             too_long = f"the prompt leaves no room for an answer in {limit}"
@@ -98,12 +98,11 @@ def _fit(ids: list[int], ranges: Ranges, max_length: int) -> tuple[list[int], Ra
     return ids if len(ids) <= max_length else ids[: ranges[-1][1]], ranges
 
 
-def _windows(ids: list[int], ranges: Ranges, bos: list[int], max_length: int) -> Iterator[tuple[list[int], Ranges]]:
+def _windows(ids: list[int], bos: list[int], max_length: int) -> Iterator[tuple[list[int], Ranges]]:
     """A later window opens with BOS and the last token of the one before, so that every token is trained once."""
-    start, end = ranges[0]
-    context = ids[:start]
-    while start < end:
+    start, context = 1, ids[:1]
+    while start < len(ids):
         context = context[-(max_length - 1) :]
-        stop = min(end, start + max_length - len(context))
+        stop = min(len(ids), start + max_length - len(context))
         yield context + ids[start:stop], [(len(context), len(context) + stop - start)]
         start, context = stop, [*bos, ids[stop - 1]]

@@ -164,7 +164,8 @@ def test_a_small_model_overfitted_on_a_few_rows_stops_by_itself(smollm2, tmp_pat
 
 
 @pytest.mark.parametrize("limit", [2, 3, 16, 17])
-def test_long_text_continues_in_windows_and_each_token_is_trained_once(tokenizer, limit):
+def test_long_text_continues_in_windows_and_each_token_is_trained_once(tokenizer, limit, monkeypatch):
+    monkeypatch.setattr("litlora.data.samples.PIECE_CHARACTERS", 20)
     text = " ".join(map(str, range(60)))
     data = prepared(tokenizer, [{"text": text}], max_seq_length=limit)
     assert data.train.tokens[data.train.trained].tolist() == tokenizer.encode(text + "</s>")
