@@ -47,6 +47,9 @@ class Batch:
             picked=torch.tensor([len(tokens) - 1]),
         )
 
+    def picked_dropout_keys(self) -> Tensor | None:
+        return None if self.dropout_keys is None else self.dropout_keys[self.picked]
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch.nn import Parameter
 
 from litlora.checkpoint.files import read_json
 from litlora.checkpoint.hub import Source
@@ -65,8 +64,8 @@ class Checkpoint:
         *block, name = module.split(".")
         return self.family.weights[part or name].format(*block[1:])
 
-    def stored_shapes(self, model: GPT) -> Iterator[tuple[Parameter, dict[str, tuple[int, ...]]]]:
-        """Each frozen parameter, with the names and shapes of the tensors that make it when their rows are stacked."""
+    def stored_shapes(self, model: GPT) -> Iterator[tuple[str, dict[str, tuple[int, ...]]]]:
+        """Each frozen parameter's name, with the names and shapes of the tensors whose stacked rows make it."""
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 continue
@@ -76,8 +75,8 @@ class Checkpoint:
                 parts = {"embedding": len(parameter)}
             else:
                 parts = module.parts if isinstance(module, LoRALinear) else {"": len(parameter)}
-            columns = parameter.shape[1:]
-            yield parameter, {f"{self.stored_module(path, part)}.{kind}": (n, *columns) for part, n in parts.items()}
+            columns = (module.inputs,) if isinstance(module, LoRALinear) and kind == "weight" else parameter.shape[1:]
+            yield name, {f"{self.stored_module(path, part)}.{kind}": (n, *columns) for part, n in parts.items()}
 
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
@@ -101,7 +100,7 @@ class Checkpoint:
 class WeightedCheckpoint(Checkpoint):
     tensors: Mapping[str, StoredTensor]
 
-    def stored_parameters(self, model: GPT) -> Iterator[tuple[Parameter, list[StoredTensor]]]:
+    def stored_parameters(self, model: GPT) -> Iterator[tuple[str, list[StoredTensor]]]:
         for parameter, shapes in self.stored_shapes(model):
             yield parameter, [self._tensor(name, shape) for name, shape in shapes.items()]
 

@@ -47,10 +47,11 @@ class Dtypes:
 
     weights: torch.dtype = torch.float32  # Of the frozen weights, and of what goes into a matmul
     residual: torch.dtype = torch.float32  # Of the stream between the blocks, where large values build up
+    matmul: str = "exact"  # Or int8 or fp8, in which the blocks' linear layers are then stored and multiplied
 
     @classmethod
-    def of(cls, precision: str) -> "Dtypes":
+    def of(cls, precision: str, matmul: str = "exact") -> "Dtypes":
         # Autocast would round float32 weights before each matmul. Stored rounded, they take half the bytes.
         size, _, mode = precision.partition("-")
         weights = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}[size]
-        return cls(weights, torch.float32 if mode == "mixed" else weights)
+        return cls(weights, torch.float32 if mode == "mixed" else weights, matmul)

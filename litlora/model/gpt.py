@@ -13,6 +13,7 @@ from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.lora import Head, LoRALinear, frozen
 from litlora.model.rope import RotaryAngles, Rotation
 from litlora.ops.attention import attention
+from litlora.ops.gather import gather_rows
 
 
 class Embedding(nn.Module):
@@ -42,27 +43,33 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     """Written as the two halves around attention, which hold no per-batch Python values and so compile whole."""
 
-    def __init__(self, config: GPTConfig, window: int | None, lora: LoRAConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: GPTConfig, window: int | None, lora: LoRAConfig, dtypes: Dtypes) -> None:
         super().__init__()
-        width, head_size, eps = config.width, config.head_size, config.norm_eps
+        width, head_size, eps, dtype = config.width, config.head_size, config.norm_eps, dtypes.weights
         queries, keys = config.heads * head_size, config.kv_heads * head_size
         self.window, self.head_size = window, head_size
         self.attention_norm = RMSNorm(width, eps, dtype)
-        self.qkv = LoRALinear(width, {"query": queries, "key": keys, "value": keys}, config.qkv_bias, lora, dtype)
+        self.qkv = LoRALinear(width, {"query": queries, "key": keys, "value": keys}, config.qkv_bias, lora, dtypes)
         self.query_norm = RMSNorm(head_size, eps, dtype) if config.qk_norm else nn.Identity()
         self.key_norm = RMSNorm(head_size, eps, dtype) if config.qk_norm else nn.Identity()
         self.rotation = Rotation()
-        self.projection = LoRALinear(queries, {"projection": width}, config.projection_bias, lora, dtype)
+        self.projection = LoRALinear(queries, {"projection": width}, config.projection_bias, lora, dtypes)
         self.mlp_norm = RMSNorm(width, eps, dtype)
-        self.gate_up = LoRALinear(width, dict.fromkeys(("gate", "up"), config.mlp_width), config.mlp_bias, lora, dtype)
+        self.gate_up = LoRALinear(width, dict.fromkeys(("gate", "up"), config.mlp_width), config.mlp_bias, lora, dtypes)
         self.activation = SwiGLU()
-        self.down = LoRALinear(config.mlp_width, {"down": width}, config.mlp_bias, lora, dtype)
+        self.down = LoRALinear(config.mlp_width, {"down": width}, config.mlp_bias, lora, dtypes, ends_block=True)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch, cache: KVCache | None) -> Tensor:  # (T, D)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, batch: Batch, cache: KVCache | None, last: bool) -> Tensor:
+        """(T, D) -> (T, D). The last block finishes only the picked tokens, as no block needs the others' keys."""
         q, k, v = self.before_attention(x, cos, sin, batch.dropout_keys)
         if cache is not None:
             k, v = cache.extend(k, v)
-        return self.after_attention(x, attention(q, k, v, batch, self.window).flatten(1), batch.dropout_keys)
+        attended = attention(q, k, v, batch, self.window).flatten(1)
+        if last:
+            return self.after_attention(
+                gather_rows(x, batch.picked), gather_rows(attended, batch.picked), batch.picked_dropout_keys()
+            )
+        return self.after_attention(x, attended, batch.dropout_keys)
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, ...]:
         stacked = self.qkv(self.attention_norm(x), keys).split(list(self.qkv.parts.values()), 1)
@@ -84,11 +91,11 @@ class GPT(nn.Module):
         self.angles = RotaryAngles(config.rope, config.head_size)
         unadapted = replace(lora, parts=frozenset())
         self.blocks = nn.ModuleList(
-            Block(config, window, lora if index >= lora.first_layer else unadapted, dtypes.weights)
+            Block(config, window, lora if index >= lora.first_layer else unadapted, dtypes)
             for index, window in enumerate(config.windows)
         )
         self.norm = RMSNorm(config.width, config.norm_eps, dtypes.weights)
-        self.head = Head(config.width, {"head": config.vocab_size}, False, lora, dtypes.weights)
+        self.head = Head(config.width, {"head": config.vocab_size}, False, lora, replace(dtypes, matmul="exact"))
 
     def forward(self, batch: Batch, caches: Sequence[KVCache] | None = None) -> Tensor:
         """Of the picked tokens: their targets' log-probabilities (N,), or without targets their logits (N, V)."""
@@ -98,9 +105,8 @@ class GPT(nn.Module):
         for index, block in enumerate(self.blocks):
             if index == self.lora.first_layer and torch.is_grad_enabled():
                 x.requires_grad_()  # So that this block shares the compiled code of those after it.
-            x = block(x, cos, sin, batch, caches[index] if caches else None)
-        keys = None if batch.dropout_keys is None else batch.dropout_keys[batch.picked]
-        return self.head(self.norm(x.index_select(0, batch.picked)), keys, batch.targets)
+            x = block(x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1)
+        return self.head(self.norm(x), batch.picked_dropout_keys(), batch.targets)
 
     def adapted_layers(self) -> dict[str, LoRALinear]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, LoRALinear) and layer.adapted}

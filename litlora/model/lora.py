@@ -3,11 +3,11 @@
 import hashlib
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litlora.model.config import LoRAConfig
-from litlora.ops.adapted_matmul import adapted_matmul
+from litlora.model.config import Dtypes, LoRAConfig
+from litlora.ops import eight_bit
+from litlora.ops.adapted_matmul import adapted_matmul, frozen_matmul
 from litlora.ops.dropout import KEY_RANGE, keyed_dropout
 from litlora.ops.log_probs import log_probs
 
@@ -24,22 +24,33 @@ class LoRALinear(nn.Module):
 
     channel_keys: Tensor
 
-    def __init__(self, inputs: int, parts: dict[str, int], bias: bool, lora: LoRAConfig, dtype: torch.dtype) -> None:
+    def __init__(
+        self, inputs: int, parts: dict[str, int], bias: bool, lora: LoRAConfig, dtypes: Dtypes, ends_block: bool = False
+    ) -> None:
         super().__init__()
-        self.parts = parts
+        self.inputs, self.parts = inputs, parts
+        self.dtype, self.arithmetic, self.ends_block = dtypes.weights, dtypes.matmul, ends_block
         self.adapted = {name: rows for name, rows in parts.items() if name in lora.parts}
         self.rank, self.scale, self.dropout = lora.rank, lora.alpha / lora.rank, lora.dropout
-        self.weight = frozen(sum(parts.values()), inputs, dtype=dtype)
-        self.bias = frozen(sum(parts.values()), dtype=dtype) if bias else None
+        outputs = sum(parts.values())
+        if self.arithmetic == "exact":
+            self.weight = frozen(outputs, inputs, dtype=self.dtype)
+        else:
+            self.weight = frozen(outputs, eight_bit.packed_width(inputs), dtype=torch.float32)
+        self.bias = frozen(outputs, dtype=self.dtype) if bias else None
         if self.adapted:
             self.lora_a = nn.Parameter(torch.empty(len(self.adapted) * lora.rank, inputs, dtype=torch.float32))
             self.lora_b = nn.Parameter(torch.empty(sum(self.adapted.values()), lora.rank, dtype=torch.float32))
             keys = torch.empty(len(self.adapted), inputs, dtype=torch.int64)
             self.register_buffer("channel_keys", keys, persistent=False)
 
+    def pack(self, rows: Tensor) -> Tensor:
+        """Rows of the checkpoint's weight, as `weight` holds them."""
+        return rows if self.arithmetic == "exact" else eight_bit.pack(rows, self.arithmetic)
+
     def initial_values(self, seed: int, name: str) -> dict[str, Tensor]:
         """A as PEFT draws it, B at zero, and dropout's keys. Each part's depend on the seed and its name alone."""
-        inputs, downs, keys = self.weight.shape[1], [], []
+        inputs, downs, keys = self.inputs, [], []
         for part in self.adapted:
             digest = hashlib.blake2b(f"{seed} {name} {part}".encode(), digest_size=7).digest()
             generator = torch.Generator().manual_seed(int.from_bytes(digest, "little"))
@@ -48,12 +59,14 @@ class LoRALinear(nn.Module):
         return {"lora_a": torch.cat(downs), "lora_b": torch.zeros(self.lora_b.shape), "channel_keys": torch.stack(keys)}
 
     def forward(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:  # (T, in) -> (T, out)
-        if not self.adapted:
-            return F.linear(x, self.weight, self.bias)
-        if dropout_keys is None:
-            y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up())
-            return y if self.bias is None else y + self.bias
-        return torch.addmm(F.linear(x, self.weight, self.bias), self._low(x, dropout_keys), self._up().T)
+        if self.adapted and dropout_keys is None:
+            y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), self.arithmetic, self.ends_block)
+        else:
+            y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), self.arithmetic, self.ends_block)
+        return y if self.bias is None else y + self.bias
+
+    def _tail(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return (self._low(x, dropout_keys), self._up()) if self.adapted else (None, None)
 
     def _low(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:  # (T, in) -> (T, R)
         down = self.lora_a.to(x.dtype)
@@ -66,7 +79,7 @@ class LoRALinear(nn.Module):
         return torch.cat(lows, 1) / (1 - self.dropout)
 
     def _up(self) -> Tensor:  # (out, R): every B, scaled, at its own part's rows and columns
-        up = (self.lora_b * self.scale).to(self.weight.dtype)
+        up = (self.lora_b * self.scale).to(self.dtype)
         if len(self.parts) == 1:
             return up
         ups = dict(zip(self.adapted, up.split(list(self.adapted.values())), strict=True))
@@ -79,5 +92,4 @@ class Head(LoRALinear):
     def forward(self, x: Tensor, dropout_keys: Tensor | None = None, targets: Tensor | None = None) -> Tensor:
         if targets is None:
             return super().forward(x, dropout_keys)
-        adapter = (self._low(x, dropout_keys), self._up()) if self.adapted else ()
-        return log_probs(x, self.weight, targets, *adapter)
+        return log_probs(x, self.weight, targets, *self._tail(x, dropout_keys))

@@ -1,23 +1,53 @@
 """Recomputation and compilation, applied to a finished model. Neither changes its parameters or their names."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils.checkpoint import checkpoint
 
 from litlora.model.gpt import GPT, Block, RMSNorm, SwiGLU
 from litlora.model.rope import Rotation
+from litlora.ops.adapted_matmul import Recomputing
 
 # Torch's limit of 8 counts every model of the process, each in up to four variants: adapted or not, training or not.
 _RECOMPILE_LIMIT = 256
 
+_FUNCTORCH_SETTINGS = {
+    # Redo norms and activations in the backward pass, inside kernels that read their inputs anyway. Kept for the
+    # adapters' gradients, they would take a third of a block's memory.
+    "ban_recompute_materialized_backward": False,
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "autograd_cache_allow_custom_autograd_functions": True,
+}
+
+
+def keep_compiled_code() -> None:
+    """Move torch's cache out of the temporary folder, which a restart empties, unless the user chose a place."""
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "litlora", "compiled")
+        with contextlib.suppress(OSError):  # A home that can't be written to only costs time.
+            folder.mkdir(parents=True, exist_ok=True)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+
 
 def recompute_blocks(model: GPT) -> None:
     for block in model.blocks[model.lora.first_layer :]:
-        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+        block.forward = functools.partial(
+            checkpoint,
+            block.forward,
+            use_reentrant=False,
+            preserve_rng_state=False,
+            context_fn=lambda: (contextlib.nullcontext(), Recomputing()),
+        )
 
 
 def compile_blocks(model: GPT) -> None:
@@ -43,7 +73,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
         for tensor in arguments:
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT), functorch_config.patch(_FUNCTORCH_SETTINGS):
             return compiled(*arguments)
 
     return call

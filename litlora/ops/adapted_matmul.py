@@ -1,9 +1,24 @@
-"""A frozen matmul plus its adapters' low-rank product."""
+"""A frozen matmul plus its adapters' low-rank product, in exact or 8-bit arithmetic."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from litlora.ops import eight_bit
+
+_recomputing = ContextVar("recomputing", default=False)
+
+
+class Recomputing:
+    """Marks a forward pass that is run again only for the tensors that it saves."""
+
+    def __enter__(self) -> None:
+        _recomputing.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        _recomputing.set(False)
 
 
 def adapted_matmul_reference(
@@ -15,31 +30,107 @@ def adapted_matmul_reference(
     return x @ weight.T + x @ down.T @ up.T
 
 
-def adapted_matmul(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    """Each pass adds its two products inside one matmul, which saves a read and a write of the result."""
-    return _AdaptedMatmul.apply(x, weight, down, up)
+def adapted_matmul(
+    x: Tensor, weight: Tensor, down: Tensor, up: Tensor, arithmetic: str = "exact", ends_block: bool = False
+) -> Tensor:
+    """Each pass adds its two products inside one matmul, which saves a read and a write of the result.
+
+    In 8-bit arithmetic, `weight` is packed. `ends_block` says that no backward pass reads the result or anything that
+    is made from it within the block, so that recomputation can leave it out.
+    """
+    return _Matmul.apply(x, weight, down, None, up, arithmetic, ends_block)
 
 
-# An op of its own, because torch 2.11 compiles this `addmm_` inside an autograd function to wrong gradients.
-@torch.library.custom_op("litlora::matmul_with_tail", mutates_args=())
-def matmul_with_tail(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
-    return (low @ up.T).addmm_(x, weight.T)
+def frozen_matmul(
+    x: Tensor,
+    weight: Tensor,
+    low: Tensor | None,
+    up: Tensor | None,
+    arithmetic: str = "exact",
+    ends_block: bool = False,
+) -> Tensor:
+    """`x @ weight.T + low @ up.T`, for a layer with no adapters or with adapters that don't read `x` as it is."""
+    return _Matmul.apply(x, weight, None, low, up, arithmetic, ends_block)
 
 
-@matmul_with_tail.register_fake
-def _matmul_with_tail_shape(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        down: Tensor | None,
+        low: Tensor | None,
+        up: Tensor | None,
+        arithmetic: str,
+        ends_block: bool,
+    ) -> Tensor:
+        low = low if down is None else x @ down.T
+        ctx.save_for_backward(None if down is None else x, weight, down, low, up)
+        ctx.arithmetic, ctx.inputs = arithmetic, x.shape[1]
+        return forward_product(x, weight, low, up, arithmetic, ends_block)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, low, up = ctx.saved_tensors
+        d_low, d_up = (None, None) if up is None else (d_y @ up, d_y.T @ low)
+        if down is None or d_low is None:
+            return (
+                backward_product(d_y, weight, None, None, ctx.arithmetic, ctx.inputs),
+                None,
+                None,
+                d_low,
+                d_up,
+                None,
+                None,
+            )
+        d_x = backward_product(d_y, weight, d_low, down.T, ctx.arithmetic, ctx.inputs)
+        return d_x, None, d_low.T @ x, None, d_up, None, None
+
+
+# Ops of their own, which the compiler can't see into: torch 2.11 turns an `addmm_` that it finds inside an autograd
+# function into wrong gradients.
+@torch.library.custom_op("litlora::forward_product", mutates_args=())
+def forward_product(
+    x: Tensor, weight: Tensor, low: Tensor | None, up: Tensor | None, arithmetic: str, ends_block: bool
+) -> Tensor:
+    if ends_block and _recomputing.get():
+        return _forward_shape(x, weight)
+    if arithmetic == "exact":
+        return exact_product(x, weight, low, up)
+    if not _on_tensor_cores(x):
+        return eight_bit.forward_reference(x, weight, arithmetic, low, up)
+    from litlora.ops import eight_bit_triton  # Triton is not installed with CPU builds of torch.
+
+    return eight_bit_triton.forward(x, weight, arithmetic, low, up)
+
+
+@torch.library.custom_op("litlora::backward_product", mutates_args=())
+def backward_product(
+    d_y: Tensor, weight: Tensor, low: Tensor | None, up: Tensor | None, arithmetic: str, inputs: int
+) -> Tensor:
+    if arithmetic == "exact":
+        return exact_product(d_y, weight.T, low, up)
+    if not _on_tensor_cores(d_y):
+        return eight_bit.backward_reference(d_y, weight, arithmetic, low, up, inputs)
+    from litlora.ops import eight_bit_triton
+
+    return eight_bit_triton.backward(d_y, weight, arithmetic, low, up, inputs)
+
+
+def exact_product(x: Tensor, weight: Tensor, low: Tensor | None, up: Tensor | None) -> Tensor:
+    return x @ weight.T if low is None or up is None else (low @ up.T).addmm_(x, weight.T)
+
+
+def _on_tensor_cores(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype != torch.float32
+
+
+@forward_product.register_fake
+def _forward_shape(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0]))
 
 
-class _AdaptedMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        low = x @ down.T
-        ctx.save_for_backward(x, weight, down, up, low)
-        return matmul_with_tail(x, weight, low, up)
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
-        x, weight, down, up, low = ctx.saved_tensors
-        d_low = d_y @ up
-        return matmul_with_tail(d_y, weight.T, d_low, down.T), None, d_low.T @ x, d_y.T @ low
+@backward_product.register_fake
+def _backward_shape(d_y: Tensor, weight: Tensor, low: Any, up: Any, arithmetic: str, inputs: int) -> Tensor:
+    return d_y.new_empty((d_y.shape[0], inputs))

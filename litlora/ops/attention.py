@@ -1,7 +1,6 @@
 """Causal attention inside the segments of a packed batch."""
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from litlora.batch import Batch
 from litlora.ops.attention_cpu import tiled_attention
+from litlora.ops.gather import gather_rows
 
 
 def attention(
@@ -19,7 +19,7 @@ def attention(
     window: int | None,  # A query sees this many keys, its own included
 ) -> Tensor:  # (T, H, E)
     if batch.key_index is not None:
-        k, v = _GatherKeys.apply(k, batch.key_index), _GatherKeys.apply(v, batch.key_index)
+        k, v = gather_rows(k, batch.key_index), gather_rows(v, batch.key_index)
     if has_flash_attention(q.device, q.dtype, q.shape[-1]):
         return flash_attention(q, k, v, batch, window)
     if q.is_cpu and q.dtype == torch.bfloat16 and len(q) > 1:
@@ -70,21 +70,3 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int
         return torch.backends.cuda.can_use_flash_attention(
             torch.backends.cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)
         )
-
-
-class _GatherKeys(torch.autograd.Function):
-    """`index_select`, whose backward sums in float32 and drops the keys past the last segment.
-
-    Many segments add to a shared token's gradient, and flash attention leaves that of an unused key unwritten.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.tokens = len(x)
-        return x.index_select(0, index.clamp(max=len(x) - 1))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        summed = gradient.new_zeros((ctx.tokens + 1, *gradient.shape[1:]), dtype=torch.float32)
-        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float())[:-1].to(gradient.dtype), None

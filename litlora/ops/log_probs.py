@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._triton import has_triton
 
 from litlora.batch import NO_TARGET
-from litlora.ops.adapted_matmul import matmul_with_tail
+from litlora.ops.adapted_matmul import exact_product
 
 _CPU_CHUNK_BYTES = 24 * 2**20  # Larger blocks come fresh from the kernel each time, and their page faults show.
 _GPU_CHUNK_BYTES = 512 * 2**20
@@ -74,7 +74,7 @@ class _LogProbs(torch.autograd.Function):
     ) -> Tensor:
         results, d_hidden = [], torch.empty_like(hidden)
         for rows in _chunks(hidden, weight):
-            logits = hidden[rows] @ weight.T if low is None else matmul_with_tail(hidden[rows], weight, low[rows], up)
+            logits = exact_product(hidden[rows], weight, None if low is None else low[rows], up)
             results.append(softmax_gradient_(logits, targets[rows]))
             if training:
                 torch.mm(logits, weight, out=d_hidden[rows])
@@ -93,7 +93,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, low, up = adapted
         d_low, d_up = torch.empty_like(low), torch.zeros_like(up, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
-            d_logits = matmul_with_tail(hidden[rows], weight, low[rows], up)
+            d_logits = exact_product(hidden[rows], weight, low[rows], up)
             softmax_gradient_(d_logits, targets[rows])
             d_low[rows] = d_logits @ up * factors[rows]
             d_up += d_logits.T @ (low[rows] * factors[rows]).to(low.dtype)

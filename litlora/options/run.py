@@ -118,6 +118,8 @@ class FinetuneOptions:
     """How several ranks shard the model. `none` gives each a whole copy, and `auto` picks it where that fits."""
     precision: Precision | None = None
     """Unset, bfloat16 where it is native; else float16 on a GPU, unless the model overflows it; else float32."""
+    matmul: Literal["exact", "int8", "fp8"] = "exact"
+    """Store and multiply the blocks' frozen weights in 8 bits: half the memory, and close to `exact` but not equal."""
     grad_checkpoint: Literal["auto"] | bool = "auto"
     """Recompute each block in the backward pass to save memory. `auto` does so if the longest example needs it."""
     compile: Literal["auto"] | bool = "auto"

@@ -1,7 +1,7 @@
 """A rank's rows of each parameter: finding them, filling them and gathering them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from litlora.checkpoint.folder import READ_ELEMENTS, WeightedCheckpoint
 from litlora.checkpoint.weights import StoredTensor
 from litlora.model.gpt import GPT
+from litlora.model.lora import LoRALinear
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -29,19 +30,22 @@ def load_frozen(model: GPT, checkpoint: WeightedCheckpoint, device: torch.device
     model.to_empty(device=device)
     for name, table in tables.items():
         model.angles.get_buffer(name).copy_(table)
-    for parameter, stack in checkpoint.stored_parameters(model):
-        first = _first_row(parameter)
+    for name, stack in checkpoint.stored_parameters(model):
+        parameter, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        shard, first = local(parameter), _first_row(parameter)
+        pack = module.pack if isinstance(module, LoRALinear) and parameter is module.weight else lambda rows: rows
         for stored in stack:
-            _read_overlap(stored, local(parameter), first)
+            for place, rows in _overlap(stored, first, len(shard)):
+                shard[place].copy_(pack(rows.to(device)))
             first -= stored.shape[0]
 
 
-def _read_overlap(stored: StoredTensor, shard: Tensor, first: int) -> None:
-    """Row 0 of `shard` is row `first` of `stored`, which may lie before its start or past its end."""
-    end, step = min(first + len(shard), stored.shape[0]), max(1, READ_ELEMENTS // math.prod(stored.shape[1:]))
+def _overlap(stored: StoredTensor, first: int, count: int) -> Iterator[tuple[slice, Tensor]]:
+    """Those of the `count` rows from `first` that `stored` has, in pieces. `first` may lie outside it on either side."""
+    end, step = min(first + count, stored.shape[0]), max(1, READ_ELEMENTS // math.prod(stored.shape[1:]))
     for start in range(max(first, 0), end, step):
         stop = min(start + step, end)
-        shard[start - first : stop - first].copy_(stored.rows(start, stop))
+        yield slice(start - first, stop - first), stored.rows(start, stop)
 
 
 def initialise_adapters(model: GPT, seed: int) -> None:

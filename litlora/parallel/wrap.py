@@ -1,5 +1,7 @@
 """The wrap policies: which modules FSDP2 gathers as one unit, and whether it shards the adapters."""
 
+import itertools
+
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -17,8 +19,9 @@ def block_units(model: GPT, policy: WrapPolicy) -> list[nn.Module]:
 
 def shard(model: GPT, mesh: DeviceMesh, policy: WrapPolicy) -> None:
     whole = set() if policy == "block" else {p for p in model.parameters() if p.requires_grad}
-    for unit in block_units(model, policy):
-        fully_shard(unit, mesh=mesh, ignored_params=whole)
+    units = [fully_shard(unit, mesh=mesh, ignored_params=whole) for unit in block_units(model, policy)]
+    for unit, following in itertools.pairwise(units):  # Unasked, FSDP gathers ahead only in the backward pass.
+        unit.set_modules_to_forward_prefetch([following])
     if model.embedding is not None:  # A tied head serves both ends of the pass, so it belongs to the root.
         fully_shard(model.embedding, mesh=mesh, ignored_params=whole)
         fully_shard(model.head, mesh=mesh, ignored_params=whole, reshard_after_forward=False)  # Its backward is next.

@@ -13,6 +13,7 @@ from litlora.data.examples import Examples
 from litlora.data.updates import count_updates, updates
 from litlora.errors import OptionError
 from litlora.model.gpt import GPT
+from litlora.model.lora import LoRALinear
 from litlora.ops.attention import has_flash_attention
 from litlora.options.run import FinetuneOptions, Precision, WrapPolicy
 from litlora.planner.memory import MemoryEstimate, estimate, frozen_bytes
@@ -58,6 +59,8 @@ def make_plan(
     compiled = _worth_compiling(options, model, examples, hardware) if options.compile == "auto" else options.compile
     if compiled and not _can_compile(device):
         raise OptionError("compile needs a C++ compiler on a CPU, or Triton on a CUDA GPU. Set it to auto or false.")
+
+    _require_eight_bit_cores(options.matmul, precision, device)
 
     def memory(policy: WrapPolicy, recompute: bool) -> MemoryEstimate:
         return estimate(model, device, hardware.ranks, policy, recompute, compiled)
@@ -113,8 +116,21 @@ def _can_compile(device: torch.device) -> bool:
 def _worth_compiling(options: FinetuneOptions, model: GPT, examples: Examples, hardware: Hardware) -> bool:
     rows = count_updates(examples, options.train) * min(options.train.global_batch_size, examples.row_count)
     tokens = rows * len(examples.tokens) / examples.row_count / hardware.ranks
-    flops = 4 * tokens * sum(parameter.numel() for parameter in model.blocks.parameters())
+    flops = 4 * tokens * sum(m.inputs * len(m.weight) for m in model.blocks.modules() if isinstance(m, LoRALinear))
     return _can_compile(hardware.device) and flops > _FLOPS_WORTH_COMPILING[hardware.device.type]
+
+
+def _require_eight_bit_cores(matmul: str, precision: Precision, device: torch.device) -> None:
+    """A CPU runs the reference, to try the arithmetic. A GPU that could do no better is refused."""
+    if matmul == "exact" or device.type == "cpu":
+        return
+    needed = {"int8": (8, 0), "fp8": (8, 9)}[matmul]
+    capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= needed and has_triton()
+    if not capable or precision == "32-true":
+        raise OptionError(
+            f"matmul {matmul} needs a 16-bit precision, Triton, and a CUDA GPU of compute capability "
+            f"{needed[0]}.{needed[1]} or later. Use --matmul exact here."
+        )
 
 
 def _require_room_for_weights(weights: int, policy: WrapPolicy, hardware: Hardware) -> None:

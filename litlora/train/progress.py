@@ -91,10 +91,10 @@ class Progress:
 
     def _line_is_due(self) -> bool:
         seconds, iterations, _ = self._line
-        if self.step == self.steps:
+        if self.step in (1, self.steps):
             return True
         if self._log_interval is None:
-            return self.step == 1 or self.seconds - seconds >= _LINE_SECONDS
+            return self.seconds - seconds >= _LINE_SECONDS
         return self.iterations // self._log_interval > iterations // self._log_interval
 
     def _print_line(self, epoch: int, learning_rate: float) -> None:

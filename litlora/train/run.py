@@ -1,6 +1,7 @@
 """One rank's run, from its plan to the result."""
 
 import gc
+import math
 from dataclasses import replace
 
 from litlora.errors import TrainingError
@@ -81,7 +82,7 @@ def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
 def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Trainer:
     gc.collect()  # A model from earlier in this process is full of reference cycles, and would count as used memory.
     free, used = min(ranks.gather((memory.free_bytes(ranks.device, ranks.count), memory.used_bytes(ranks.device))))
-    model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision))
+    model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision, job.options.matmul))
     plan = ranks.gather(
         make_plan(job.options, model, precision, job.train, Hardware(ranks.device, ranks.count, free, used))
     )[0]
@@ -90,12 +91,14 @@ def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Train
 
 
 def _opening_lines(job: Job, model: GPT, plan: Plan) -> str:
-    trainable, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == t) for t in (True, False))
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    frozen = sum(math.prod(shape) for _, shapes in job.checkpoint.stored_shapes(model) for shape in shapes.values())
     switches = ("grad_checkpoint", "compile", "cuda_graphs")
     settings = [
         f"{job.devices.count} x {job.devices.type}",
         f"wrap_policy {plan.wrap_policy}",
         f"precision {plan.precision}",
+        f"matmul {job.options.matmul}",
         *(f"{name} {str(getattr(plan, name)).lower()}" for name in switches),
         f"up to {plan.micro_batch_tokens:,} tokens a pass",
         f"predicted peak {plan.predicted_peak_gib:.1f} GiB",

@@ -11,7 +11,7 @@ from litlora.data.examples import Examples
 from litlora.data.updates import Update
 from litlora.model.generate import generate, greedy
 from litlora.model.gpt import GPT
-from litlora.model.transforms import compile_blocks, compile_glue, recompute_blocks
+from litlora.model.transforms import compile_blocks, compile_glue, keep_compiled_code, recompute_blocks
 from litlora.parallel.ranks import Ranks
 from litlora.parallel.shards import initialise_adapters, load_frozen
 from litlora.parallel.wrap import release_gathered, shard
@@ -29,6 +29,7 @@ class Trainer:
         if plan.grad_checkpoint:
             recompute_blocks(model)
         if plan.compile:
+            keep_compiled_code()
             (compile_glue if plan.wrap_policy == "frozen_linear" else compile_blocks)(model)
         if ranks.mesh is not None and plan.wrap_policy != "none":
             shard(model, ranks.mesh, plan.wrap_policy)

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from litlora.model.config import LoRAConfig
+from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.lora import LoRALinear
 from litlora.ops.dropout import keyed_dropout
 from tests import tiny
 
 
 def mask(step=1, example=0, part=0, probability=0.25):
-    layer = LoRALinear(400, {"gate": 1, "up": 1}, False, LoRAConfig(frozenset({"gate", "up"})), torch.float32)
+    layer = LoRALinear(400, {"gate": 1, "up": 1}, False, LoRAConfig(frozenset({"gate", "up"})), Dtypes())
     batch, _ = tiny.one_batch(tiny.random_examples([501, 501]), dropout_seed=(7, step), share_prefixes=False)
     channel_keys = layer.initial_values(7, "blocks.0.gate_up")["channel_keys"][part]
     return keyed_dropout(torch.ones(500, 400), batch.dropout_keys.split(500)[example], channel_keys, probability)

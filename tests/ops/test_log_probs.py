@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -47,34 +43,3 @@ def test_no_tensor_holds_the_logits_of_more_than_a_chunk():
     with Watch():
         log_probs(hidden, weight, targets, *adapter).sum().backward()
     assert max(rows) == 16
-
-
-INTERPRETED = """
-import torch
-from litlora.ops.log_probs import softmax_gradient_reference_
-from litlora.ops.softmax_triton import softmax_gradient_
-
-torch.manual_seed(0)
-for vocabulary, dtype in ((263, torch.float32), (40003, torch.float32), (20011, torch.float16)):
-    logits, targets = (4 * torch.randn(4, vocabulary)).to(dtype), torch.tensor([0, vocabulary - 1, 77, -100])
-    expected = logits.clone()
-    torch.testing.assert_close(softmax_gradient_(logits, targets), softmax_gradient_reference_(expected, targets))
-    torch.testing.assert_close(logits, expected)
-"""
-
-
-def test_the_triton_kernel_in_the_interpreter():
-    pytest.importorskip("triton")
-    # A process of its own, because Triton reads this variable when a kernel is defined.
-    subprocess.run([sys.executable, "-c", INTERPRETED], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
-
-
-@pytest.mark.parametrize(("capability", "dtype"), [(75, "fp16"), (80, "bf16"), (90, "bf16")])
-def test_the_triton_kernel_compiles_for(capability, dtype):
-    triton = pytest.importorskip("triton")
-    from litlora.ops.softmax_triton import BLOCK, WARPS, softmax_gradient_kernel
-
-    signature = {"logits": f"*{dtype}", "targets": "*i64", "results": "*fp32", "V": "constexpr", "BLOCK": "constexpr"}
-    source = triton.compiler.ASTSource(softmax_gradient_kernel, signature, {"V": 128256, "BLOCK": BLOCK})
-    kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
-    assert kernel.asm["cubin"] and kernel.metadata.shared <= 48 * 1024

@@ -107,7 +107,7 @@ def test_what_a_run_prints_and_leaves(small_run, tmp_path, capsys):
         r"^Epoch (\d) \| iter (\d) step (\d)/5 \| loss train: (\d\.\d{3}), val: \d\.\d{3} \| lr \d\.\de-0\d \| "
         r"iter time: \d+\.\d\d ms \| [\d,]+ tok/s \| peak \d+\.\d\d GiB \(step\)$"
     )
-    expected = [("1", "4", "2"), ("2", "9", "5")]
+    expected = [("1", "2", "1"), ("1", "4", "2"), ("2", "9", "5")]
     assert re.findall(line, printed, re.M) == [(*e, f"{result.train_loss[int(e[2]) - 1]:.3f}") for e in expected]
     figures = (rf"{name} [\d.]+ GiB" for name in ("weights", "steady", "peak", "reserved", "predicted"))
     assert re.search(r"^Rank 0 \| " + r" \| ".join(figures) + "$", printed, re.M)

@@ -1,0 +1,198 @@
+"""Train with one peer on a benchmark's updates, and write how long the timed ones took.
+
+python -m benchmarks.peers JOB.json CONFIGURATION OUT.json
+"""
+
+import importlib.util
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Job = dict[str, Any]
+
+
+class Clock:
+    """Times the updates after the warm-up, and watches the second one to see which attention kernel runs."""
+
+    def __init__(self, job: Job) -> None:
+        self.step, self.steps, self.warmup = 0, len(job["updates"]), job["warmup"]
+        self.times: list[float] = []
+        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        self.operators: set[str] = set()
+
+    def update_done(self) -> None:
+        self.step += 1
+        if self.step == 1:
+            print("step 1/", flush=True)
+            self.profile.start()
+        if self.step == 2:
+            self.profile.stop()
+            self.operators = {event.key.lower() for event in self.profile.key_averages()}
+        if self.step in (self.warmup, self.steps):
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            self.times.append(time.perf_counter())
+
+    @property
+    def attention(self) -> str:
+        seen = " ".join(name for name in self.operators if "att" in name)
+        kinds = {"_math": "UNFUSED", "cudnn": "cuDNN", "flash": "flash", "efficient": "memory-efficient"}
+        return next((kind for mark, kind in kinds.items() if mark in seen), "UNFUSED")
+
+
+def _rows(job: Job) -> list[dict[str, list[int]]]:
+    """Sorted within each update, so that several passes need less padding than one."""
+    return [row for update in job["updates"] for row in sorted(update, key=lambda row: len(row["input_ids"]))]
+
+
+def _run_sft_trainer(model: Any, tokenizer: Any, job: Job, clock: Clock, passes: int, **settings: Any) -> None:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Tick(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            clock.update_done()
+
+    arguments = SFTConfig(
+        output_dir=job["out_dir"],
+        per_device_train_batch_size=len(job["updates"][0]) // passes,
+        gradient_accumulation_steps=passes,
+        train_sampling_strategy="sequential",
+        max_steps=clock.steps,
+        max_length=None,
+        learning_rate=2e-4,
+        optim="adamw_torch_fused",
+        bf16=job["dtype"] == "bfloat16",
+        fp16=job["dtype"] == "float16",
+        use_cpu=job["device"] == "cpu",
+        gradient_checkpointing=False,
+        logging_steps=clock.steps,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **settings,
+    )
+    data = Dataset.from_list(_rows(job))
+    trainer = SFTTrainer(
+        model=model, args=arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Tick()]
+    )
+    if settings.get("padding_free") and not trainer.padding_free:
+        raise RuntimeError("The peer fell back to padded batches.")
+    trainer.train()
+    trainer.save_model()
+
+
+def run_trl(job: Job, clock: Clock, passes: int, attention: str = "sdpa", **settings: Any) -> None:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["dtype"], attn_implementation=attention)
+    adapters = LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules=TARGETS, task_type="CAUSAL_LM")
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    _run_sft_trainer(get_peft_model(model, adapters), tokenizer, job, clock, passes, **settings)
+
+
+def run_unsloth(job: Job, clock: Clock) -> None:
+    if torch.__version__ < "2.12":  # Unsloth drops to slow attention there, only for want of this argument.
+        from torch.nn.attention import varlen
+
+        original = varlen.varlen_attn
+        varlen._should_use_cudnn = lambda index: False
+        varlen.varlen_attn = lambda *tensors, window_size=(-1, -1), enable_gqa=False, **rest: original(
+            *tensors, window_size=window_size, **rest
+        )
+    from unsloth import FastLanguageModel  # It has to patch Transformers before anything else imports that.
+
+    longest, rank = max(len(row["input_ids"]) for row in _rows(job)), job["rank"]
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        job["model"], max_seq_length=longest, load_in_4bit=False, use_gradient_checkpointing=False
+    )
+    model = FastLanguageModel.get_peft_model(
+        model, r=rank, lora_alpha=rank, lora_dropout=0, target_modules=TARGETS, use_gradient_checkpointing=False
+    )
+    _run_sft_trainer(model, tokenizer, job, clock, passes=1, padding_free=True)
+
+
+def run_litgpt(job: Job, clock: Clock, passes: int) -> None:
+    """LitGPT's model and loss in the body of its loop, with random weights: its command needs converted ones."""
+    from lightning import Fabric
+    from litgpt.lora import GPT, Config, mark_only_lora_as_trainable
+    from litgpt.utils import chunked_cross_entropy
+
+    rows, size = _rows(job), len(job["updates"][0]) // passes
+    shape = {"n_layer": "layers", "n_embd": "width", "n_head": "heads", "n_query_groups": "kv_heads"}
+    shape |= {"head_size": "head_size", "intermediate_size": "mlp_width", "padded_vocab_size": "vocab_size"}
+    settings = {theirs: job["shape"][ours] for theirs, ours in shape.items()}
+    settings |= {f"lora_{part}": True for part in ("query", "key", "value", "projection", "mlp")}
+    settings |= {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP", "bias": False, "parallel_residual": False}
+    settings |= {"rotary_percentage": 1.0, "block_size": max(len(row["input_ids"]) for row in rows)}
+    precision = {"bfloat16": "bf16-true", "float16": "16-true", "float32": "32-true"}[job["dtype"]]
+    with Fabric(accelerator=job["device"], devices=1, precision=precision).init_module():
+        model = GPT(Config(lora_r=job["rank"], lora_alpha=job["rank"], **settings))
+    mark_only_lora_as_trainable(model)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4, fused=True)
+    for count, first in enumerate(range(0, len(rows), size), 1):
+        ids, labels = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows[first : first + size]], True, pad)
+            for key, pad in (("input_ids", 0), ("labels", -100))
+        )
+        logits = model(ids.to(job["device"]), lm_head_chunk_size=128)
+        logits[-1] = logits[-1][..., :-1, :]
+        chunked_cross_entropy(logits, labels[..., 1:].to(job["device"])).backward()
+        if count % passes == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            clock.update_done()
+
+
+@dataclass(frozen=True)
+class Configuration:
+    peer: str
+    run: Callable[[Job, Clock], None]
+    modules: tuple[str, ...]
+    devices: tuple[str, ...] = ("cpu", "cuda", "mps")
+
+    def runs_on(self, device: str) -> bool:
+        return device in self.devices and all(map(importlib.util.find_spec, self.modules))
+
+
+# Each peer is tried in all of its configurations that run here, and the fastest is reported.
+CONFIGURATIONS = {
+    **{f"{n} passes": Configuration("TRL", partial(run_trl, passes=n), ("trl",)) for n in (1, 2, 4)},
+    "8 passes": Configuration("TRL", partial(run_trl, passes=8), ("trl",), ("cpu",)),
+    "Liger": Configuration(
+        "TRL", partial(run_trl, passes=1, use_liger_kernel=True), ("trl", "liger_kernel"), ("cuda",)
+    ),
+    "Liger, padding-free": Configuration(
+        "TRL",
+        partial(run_trl, passes=1, attention="flash_attention_2", use_liger_kernel=True, padding_free=True),
+        ("trl", "liger_kernel", "flash_attn"),
+        ("cuda",),
+    ),
+    "padding-free": Configuration("Unsloth", run_unsloth, ("unsloth",), ("cuda",)),
+    **{f"bare loop, {n} passes": Configuration("LitGPT", partial(run_litgpt, passes=n), ("litgpt",)) for n in (2, 4)},
+}
+
+
+def main(job_path: Path, configuration: str, out: Path) -> None:
+    job = json.loads(job_path.read_text())
+    clock = Clock(job)
+    CONFIGURATIONS[configuration].run(job, clock)
+    from litlora.train.memory import peak_bytes  # Only now, so that it is not part of the peer's start.
+
+    first, last = clock.times
+    peak = peak_bytes(torch.device(job["device"]))
+    out.write_text(json.dumps({"seconds": last - first, "peak_bytes": peak, "attention": clock.attention}))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))

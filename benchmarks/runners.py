@@ -1,0 +1,110 @@
+"""Running one tool on one case in a process of its own, and reading its figures."""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from litlora.commands.inputs import read_inputs
+from litlora.data.updates import updates
+from litlora.model.config import Dtypes
+from litlora.options.parsing import parse_options
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    options: dict[str, object]
+    warmup: int
+    scratch: Path
+
+    @cached_property
+    def job(self) -> dict[str, Any]:
+        """What a peer is given: the very tokens and updates of our own run."""
+        options, _ = parse_options(None, None, self.options)
+        inputs = read_inputs(options, None)
+        examples, config = inputs.data.train, inputs.checkpoint.config
+        tokens, labels = examples.tokens, np.where(examples.trained, examples.tokens, -100)
+        spans = [map(examples.span, update.examples) for update in updates(examples, options.train, options.seed)]
+        return {
+            "model": str(inputs.checkpoint.source.folder),
+            "shape": {name: value for name, value in vars(config).items() if type(value) is int}
+            | {"layers": config.layers},
+            "device": options.accelerator,
+            "dtype": str(Dtypes.of(options.precision).weights).removeprefix("torch."),
+            "rank": options.lora_r,
+            "warmup": self.warmup,
+            "out_dir": str(self.scratch / "peer"),
+            "updates": [
+                [{"input_ids": tokens[s].tolist(), "labels": labels[s].tolist()} for s in one] for one in spans
+            ],
+        }
+
+    @property
+    def timed_rows(self) -> list[dict[str, list[int]]]:
+        return [row for update in self.job["updates"][self.warmup :] for row in update]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(row["input_ids"]) for row in self.timed_rows)
+
+    @property
+    def flops_per_token(self) -> float:
+        """Of the frozen matmuls in both passes, with no token shared, and the head only where there is a target."""
+        shape = self.job["shape"]
+        block = 2 * (shape["heads"] + shape["kv_heads"]) * shape["head_size"] + 3 * shape["mlp_width"]
+        trained = sum(label >= 0 for row in self.timed_rows for label in row["labels"]) / self.tokens
+        return 4 * shape["width"] * (shape["layers"] * block + trained * shape["vocab_size"])
+
+
+@dataclass(frozen=True)
+class Timing:
+    tool: str
+    tokens_per_second: float
+    peak_gib: float
+    first_step_seconds: float  # From the command
+    total_seconds: float  # From the command to the saved adapter
+
+
+def _clocked(*arguments: object) -> tuple[float, float]:
+    began, first_step = time.perf_counter(), np.nan
+    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            print(line, end="", file=sys.stderr)
+            if "step 1/" in line:
+                first_step = time.perf_counter() - began
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return first_step, time.perf_counter() - began
+
+
+def run_litlora(case: Case, tool: str, **more: object) -> tuple[Timing, float, dict[str, Any]]:
+    """Also returns the seconds per pass, and the run's summary."""
+    out_dir = Path(tempfile.mkdtemp(dir=case.scratch))
+    options = case.options | more | {"out_dir": out_dir, "train.log_interval": case.warmup}
+    clock = _clocked("litlora", "finetune_lora", *(f"--{name}={value}" for name, value in options.items()))
+    rows = csv.DictReader((out_dir / "logs/csv/version_0/metrics.csv").read_text().splitlines())
+    first, *_, last = (row for row in rows if row["train_seconds"] and int(row["step"]) >= case.warmup)
+    tokens, passes, seconds = (float(last[key]) - float(first[key]) for key in ("tokens", "iter", "train_seconds"))
+    summary = json.loads((out_dir / "summary.json").read_text())
+    peak = max(rank["peak_gib"] for rank in summary["ranks"])
+    return Timing(tool, tokens / seconds, peak, *clock), seconds / passes, summary
+
+
+def run_peer(case: Case, peer: str, configuration: str) -> Timing:
+    job_path, out = case.scratch / "job.json", case.scratch / "peer.json"
+    job_path.write_text(json.dumps(case.job))
+    clock = _clocked("benchmarks.peers", job_path, configuration, out)
+    result = json.loads(out.read_text())
+    tool = f"{peer} ({configuration}; {result['attention']} attention)"
+    return Timing(tool, case.tokens / result["seconds"], result["peak_bytes"] / GIB, *clock)

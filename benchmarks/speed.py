@@ -1,0 +1,137 @@
+"""Time litlora, through its command line, beside each peer that is installed.
+
+    python -m benchmarks.speed --data FILE [FILE ...] system
+    python -m benchmarks.speed --model 1b --data small short long prefix --matmul exact int8
+
+All get the same tokens in the same updates, with rank 16 on all seven projections. Only the examples' tokens count,
+and the first quarter of the updates is not timed.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.utils.benchmark import Timer
+
+from benchmarks import workloads
+from benchmarks.peers import CONFIGURATIONS
+from benchmarks.runners import Case, Timing, run_litlora, run_peer
+from litlora.model.config import Dtypes
+from litlora.parallel.devices import Devices, native_precision
+
+POLICIES = ("none", "block", "ignored_states", "frozen_linear")
+
+
+def matmul_limit(device: str, dtype: torch.dtype) -> float:
+    """FLOP/s of one large square matmul."""
+    size = 2048 if device == "cpu" else 8192
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    timer = Timer("x @ x.T", globals={"x": x}, num_threads=torch.get_num_threads())
+    return 2 * size**3 / timer.blocked_autorange(min_run_time=1).median
+
+
+def best_of_each_peer(case: Case, device: str, failures: list[str]) -> list[Timing]:
+    tried: dict[str, list[Timing]] = {}
+    for name, configuration in CONFIGURATIONS.items():
+        if configuration.runs_on(device):
+            try:
+                tried.setdefault(configuration.peer, []).append(run_peer(case, configuration.peer, name))
+                print(tried[configuration.peer][-1], file=sys.stderr)
+            except subprocess.CalledProcessError:
+                failures.append(f"{configuration.peer} ({name}) failed on {case.name}.")
+    return [max(timings, key=lambda timing: timing.tokens_per_second) for timings in tried.values() if timings]
+
+
+def peer_table(cases: list[Case], device: str, matmuls: list[str], limit: float) -> Iterator[str]:
+    yield "| Data | Tool | tok/s | Times the best peer | Peak GiB | First step, s | Whole run, s | Of the matmul limit |"
+    yield "|---" * 8 + "|"
+    failures: list[str] = []
+    for case in cases:
+        ours = [run_litlora(case, f"litlora `{matmul}`", matmul=matmul)[0] for matmul in matmuls]
+        peers = best_of_each_peer(case, device, failures)
+        best = max((timing.tokens_per_second for timing in peers), default=torch.nan)
+        for timing in ours + peers:
+            speed = timing.tokens_per_second
+            yield (
+                f"| {case.name} | {timing.tool} | {speed:,.0f} | {speed / best:.2f} | {timing.peak_gib:.2f} | "
+                f"{timing.first_step_seconds:.1f} | {timing.total_seconds:.0f} | "
+                f"{speed * case.flops_per_token / limit:.0%} |"
+            )
+    if failures:
+        yield "\n" + " ".join(failures)
+
+
+def policy_table(case: Case) -> Iterator[str]:
+    yield f"| Policy on 2 ranks, {case.name} | Iteration, ms | tok/s | Weights GiB | Peak GiB | Predicted GiB |"
+    yield "|---" * 6 + "|"
+    for policy in POLICIES:
+        timing, iteration, summary = run_litlora(case, policy, devices=2, wrap_policy=policy)
+        yield (
+            f"| `{policy}` | {iteration * 1e3:,.0f} | {timing.tokens_per_second:,.0f} | "
+            f"{summary['ranks'][0]['weights_gib']:.3f} | {timing.peak_gib:.2f} | "
+            f"{summary['plan']['predicted_peak_gib']:.2f} |"
+        )
+
+
+def publish(name: str, lines: list[str], page: Path | None) -> None:
+    """Print a table, and put it between its two comments in the page, or at the page's end if it has none."""
+    block = "\n".join([f"<!-- {name} -->", *lines, "<!-- end -->"])
+    print(block, flush=True)
+    if page is not None:
+        text, found = re.subn(
+            f"<!-- {re.escape(name)} -->.*?<!-- end -->", lambda _: block, page.read_text(), flags=re.S
+        )
+        page.write_text(text if found else f"{text}\n{block}\n")
+
+
+def make_cases(arguments: argparse.Namespace, shared: dict[str, object], steps: int, scratch: Path) -> Iterator[Case]:
+    model = arguments.model
+    if model in workloads.SHAPES:
+        model = workloads.write_model(model, scratch / "model")
+    for data in arguments.data:
+        options = shared | {"checkpoint_dir": model, "data.path": data, "train.max_steps": steps}
+        if data in workloads.ROWS_PER_UPDATE:
+            options["data.path"] = workloads.write_rows(data, steps, scratch / f"{data}.jsonl")
+            options["train.global_batch_size"] = workloads.ROWS_PER_UPDATE[data]
+        elif data == "system":
+            options["data.path"] = workloads.write_with_system_prompt(16 * steps, scratch / "system.jsonl")
+        yield Case("/".join(Path(data).parts[-2:]).removeprefix("data/"), options, max(2, steps // 4), scratch)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Or 1b or 8b: random weights.")
+    parser.add_argument("--data", nargs="+", default=["system"], help="Files, or the workloads named above.")
+    parser.add_argument("--steps", type=int, help="Updates per run. Unset, 12 on a CPU and 200 on a GPU.")
+    parser.add_argument("--precision", help="For all tools. Unset, the device's fastest.")
+    parser.add_argument("--matmul", nargs="+", default=["exact"], choices=["exact", "int8", "fp8"])
+    parser.add_argument("--compile", default="auto", choices=["auto", "true", "false"])
+    parser.add_argument("--tables", nargs="+", choices=["peers", "policies"], default=["peers", "policies"])
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="Put the tables into this Markdown file.")
+    arguments = parser.parse_args()
+
+    devices = Devices.choose("auto", "auto")
+    device, steps = devices.type, arguments.steps or (12 if devices.type == "cpu" else 200)
+    precision = arguments.precision or native_precision(torch.device(device))
+    shared = {"accelerator": device, "precision": precision, "compile": arguments.compile, "data.val_split_fraction": 0}
+    cpu = f"{torch.get_num_threads()} cores of an {torch.cpu.get_capabilities()['cpu_name']}"
+    hardware = torch.cuda.get_device_name() if device == "cuda" else cpu if device == "cpu" else "Apple MPS"
+    setting = f"{arguments.model}, {hardware}, {precision}, torch {torch.__version__}, {steps} updates"
+    with tempfile.TemporaryDirectory() as folder:
+        cases = list(make_cases(arguments, shared, steps, Path(folder)))
+        if "peers" in arguments.tables:
+            limit = matmul_limit(device, Dtypes.of(precision).weights)
+            lines = [f"{setting}. The matmul limit is {limit / 1e12:.2f} TFLOP/s.\n"]
+            lines += peer_table(cases, device, arguments.matmul, limit)
+            publish(f"peers {device} {arguments.model}", lines, arguments.write)
+        if "policies" in arguments.tables and (device == "cpu" or devices.count > 1):
+            publish(f"policies {device} {arguments.model}", [f"{setting}.\n", *policy_table(cases[0])], arguments.write)
+
+
+if __name__ == "__main__":
+    main()

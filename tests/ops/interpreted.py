@@ -1,0 +1,34 @@
+"""Holds the Triton kernels to their references in Triton's interpreter. Run it with TRITON_INTERPRET=1."""
+
+import itertools
+
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from litlora.ops import eight_bit_triton, softmax_triton
+from litlora.ops.log_probs import softmax_gradient_reference_
+from tests.ops.eight_bit_cases import CARDS, assert_kernels_match
+
+
+def convert_as_a_gpu_does(values, source, target, rounding, convert=interpreter._convert_float):
+    """The interpreter does not round float8 to the nearest even value."""
+    if target != tl.float8e4nv:
+        return convert(values, source, target, rounding)
+    return torch.from_numpy(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
+interpreter._convert_float = convert_as_a_gpu_does
+torch.manual_seed(0)
+for vocabulary, dtype in ((263, torch.float32), (40003, torch.float32), (20011, torch.float16)):
+    logits, targets = (4 * torch.randn(4, vocabulary)).to(dtype), torch.tensor([0, vocabulary - 1, 77, -100])
+    expected = logits.clone()
+    results = softmax_triton.softmax_gradient_(logits, targets)
+    torch.testing.assert_close(results, softmax_gradient_reference_(expected, targets))
+    torch.testing.assert_close(logits, expected)
+
+# The interpreter has no bfloat16.
+for kind, capability in itertools.product(("int8", "fp8"), (86, 90)):
+    eight_bit_triton.card_of = lambda device, capability=capability: eight_bit_triton.Card(*CARDS[capability])
+    for sizes in ((5, 43, 28, 3), (131, 256, 150, 0), (2, 4200, 33, 40)):
+        assert_kernels_match(kind, *sizes, torch.float16, "cpu")
