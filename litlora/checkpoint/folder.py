@@ -78,6 +78,13 @@ class Checkpoint:
             columns = (module.inputs,) if isinstance(module, LoRALinear) and kind == "weight" else parameter.shape[1:]
             yield name, {f"{self.stored_module(path, part)}.{kind}": (n, *columns) for part, n in parts.items()}
 
+    def require_token(self, token: int) -> None:
+        if token >= self.config.vocab_size:
+            raise CheckpointError(
+                f"The tokenizer of {self.source.name} gives the id {token}, but the model's embedding has only "
+                f"{self.config.vocab_size} rows. Use the tokenizer that the model was trained with."
+            )
+
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
         names = weight_file_names(self.source.folder)
@@ -106,6 +113,7 @@ class WeightedCheckpoint(Checkpoint):
 
     def embedding_rows(self, ids: Sequence[int]) -> np.ndarray:
         embedding = self.tensors[self.stored_module("embedding") + ".weight"]
+        self.require_token(max(ids, default=0))
         return embedding.rows(0, embedding.shape[0])[list(ids)].float().numpy()
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:

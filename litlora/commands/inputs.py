@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.prepare import PreparedData, prepare
-from litlora.errors import CheckpointError, OptionError
+from litlora.errors import OptionError
 from litlora.options.run import FinetuneOptions
 
 
@@ -28,12 +28,8 @@ def read_inputs(options: FinetuneOptions, rows: object | None) -> Inputs:
         max_seq_length=options.train.max_seq_length or config.context,
         seed=options.seed,
         rows=rows,
+        access_token=options.access_token,
         read_embedding=lambda ids: weights().embedding_rows(ids),
     )
-    highest = max(int(examples.tokens.max()) for examples in (data.train, data.val) if examples is not None)
-    if highest >= config.vocab_size:
-        raise CheckpointError(
-            f"The data has the token {data.tokenizer.decode([highest])!r} (id {highest}), but the model's embedding "
-            f"has only {config.vocab_size} rows. Use the tokenizer that the model was trained with."
-        )
+    checkpoint.require_token(max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None))
     return Inputs(checkpoint, data)

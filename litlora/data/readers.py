@@ -83,7 +83,7 @@ def _parquet_records(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise DataError(f"Reading {name} needs pyarrow. Install it with: pip install 'litlora[parquet]'") from None
+        raise DataError(f"Reading {name} needs the extra litlora[parquet]. Get it with: pip install pyarrow") from None
     try:
         # Without a buffer, pyarrow reads a whole row group at once, and that can be the whole file.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -49,9 +49,10 @@ def softmax_gradient_reference_(
         every = piece.float().log_softmax(-1)
         pieces.append(every.gather(1, columns))
         piece.copy_(every.exp_().neg_())
-    result = torch.cat(pieces)
-    logits.scatter_(1, wanted, -result.expm1().to(logits.dtype))
-    return result[:, 0]
+    result = torch.cat(pieces)[:, 0]
+    # Not `scatter_`, which on a CPU copies all of a 16-bit tensor to float32 and back.
+    logits[torch.arange(len(logits), device=logits.device), wanted[:, 0]] = -result.expm1().to(logits.dtype)
+    return result
 
 
 def softmax_gradient_(logits: Tensor, targets: Tensor) -> Tensor:

@@ -47,17 +47,17 @@ def estimate(
     block, stream = _block_bytes_per_token(model, compiled), config.width * model.dtypes.residual.itemsize
     backward_blocks = config.layers - model.lora.first_layer
     kept = backward_blocks * (stream if recompute else block)
-    return MemoryEstimate(fixed, kept + 2 * block)  # The block at work holds its gradients as well.
+    return MemoryEstimate(fixed, kept + 2 * _block_bytes_per_token(model, False))  # The block at work, with gradients.
 
 
 def _block_bytes_per_token(model: GPT, compiled: bool) -> int:
     """What a block keeps for its backward pass."""
     config, dtypes = model.config, model.dtypes
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    linear_inputs = 2 * config.width + queries + config.mlp_width
-    values = linear_inputs + queries + 2 * keys + (2 if compiled else 3) * config.mlp_width
-    if config.qk_norm:
-        values += queries + 2 * keys
-    if model.lora.dropout:  # Each adapter keeps its own copy of its input, and a mask.
-        values += 3 * (3 * config.width + linear_inputs) // 2
-    return values * dtypes.weights.itemsize + 2 * config.width * dtypes.residual.itemsize
+    normed_heads = queries + keys if config.qk_norm else 0
+    values = 2 * queries + 2 * keys + normed_heads + 2 * config.mlp_width
+    masked = 5 * config.width + queries + config.mlp_width if model.lora.dropout else 0  # A byte per adapter input.
+    if not compiled:  # Compiled code makes the adapters' inputs and the activation again.
+        values += config.mlp_width + (masked or 2 * config.width + config.mlp_width)
+    norm_inputs = 2 * config.width * (dtypes.residual.itemsize if compiled else 4)
+    return values * dtypes.weights.itemsize + norm_inputs + masked

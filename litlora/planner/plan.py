@@ -22,7 +22,7 @@ GIB = 2**30
 _USABLE_SHARE = 0.8  # Of the free memory. The rest covers fragmentation and the estimate's error.
 _PLAINLY_FITS_TOKENS = 2048  # A whole copy fits plainly if it leaves room for micro-batches of this size.
 # Larger micro-batches are no faster, and on a CPU they fall out of the cache. Sharded, each one repeats every gather.
-_ENOUGH_TOKENS = {"cpu": 1024, "gpu": 16384}
+_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 16384}
 _SHARDED_TOKENS_FACTOR = 2
 _SAMPLED_UPDATES = 200
 # The work from which compiling saves more time than it takes: a minute or two of the device's time.

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+import litlora
 from litlora import CheckpointError
 from litlora.checkpoint.folder import Checkpoint
 from tests import tiny
@@ -31,6 +32,13 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, mess
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(CheckpointError, match=message):
         Checkpoint.open(str(folder)).with_weights()
+
+
+@pytest.mark.parametrize("style", ["auto", "template"])
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(style, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, vocab_size=256)
+    with pytest.raises(CheckpointError, match="only 256 rows"):
+        litlora.inspect_data(folder, data={"prompt_style": style})
 
 
 def drop_the_head(path):

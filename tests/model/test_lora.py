@@ -4,6 +4,7 @@ import torch
 from litlora.checkpoint.adapter import to_peft, write_adapter
 from litlora.model.config import LoRAConfig
 from litlora.model.transforms import compile_blocks, compile_glue, recompute_blocks
+from litlora.ops import adapted_matmul
 from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
 
@@ -63,6 +64,29 @@ def test_an_adapter_starts_the_same_whatever_else_is_adapted(tied_llama):
     assert 0.9 < alone.abs().max() * 28**0.5 <= 1  # PEFT's Kaiming bound.
 
 
+def test_recomputation_leaves_out_each_blocks_last_matmul(tied_llama, monkeypatch):
+    model, weights = tiny.load_model(tied_llama, LoRAConfig(tiny.BLOCK_PARTS))[0], []
+    recompute_blocks(model)
+    loss, product = model(tiny.one_batch(tiny.random_examples())[0]).sum(), adapted_matmul.exact_product
+    monkeypatch.setattr(adapted_matmul, "exact_product", lambda x, w, *tail: weights.append(w) or product(x, w, *tail))
+    loss.backward()
+    assert len(weights) == 3 * (3 + 4)  # Of each block's four layers, three forward and all backward.
+
+
+def test_a_compiled_block_does_not_keep_its_mlps_activation(untied_qwen):
+    def saved_shapes(model):
+        shapes = set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.add(t.shape) or t, lambda t: t):
+            model(tiny.one_batch(tiny.random_examples([201] * 5, shared=0))[0])
+        return shapes
+
+    model, _ = tiny.load_model(untied_qwen, LoRAConfig(tiny.BLOCK_PARTS - {"key"}, rank=4, alpha=8))
+    activation = (1000, tiny.SHAPE["intermediate_size"])
+    assert activation in saved_shapes(model)
+    compile_blocks(model)
+    assert activation not in saved_shapes(model)
+
+
 def test_the_backward_pass_stops_at_the_first_adapted_block(tied_llama):
     model, _ = tiny.load_model(tied_llama, ADAPTERS["key and head of the last two"])
     tracked = []
@@ -73,13 +97,18 @@ def test_the_backward_pass_stops_at_the_first_adapted_block(tied_llama):
 
 
 @pytest.mark.parametrize(
-    ("transforms", "dropout"),
-    [([compile_blocks], 0.0), ([recompute_blocks, compile_blocks], 0.2), ([compile_glue], 0.0)],
-    ids=["blocks", "blocks with recomputation and dropout", "glue"],
+    ("transforms", "dropout", "matmul"),
+    [
+        ([compile_blocks], 0.0, "exact"),
+        ([recompute_blocks, compile_blocks], 0.2, "exact"),
+        ([compile_glue], 0.0, "exact"),
+        ([compile_blocks], 0.0, "int8"),
+    ],
+    ids=["blocks", "blocks with recomputation and dropout", "glue", "blocks in int8"],
 )
-def test_compiled_gradients_equal_eager_at_any_length_without_recompiling(untied_qwen, transforms, dropout):
+def test_compiled_gradients_equal_eager_at_any_length_without_recompiling(untied_qwen, transforms, dropout, matmul):
     lora = LoRAConfig(tiny.BLOCK_PARTS - {"key"}, rank=4, alpha=8, dropout=dropout)
-    eager, compiled = (tiny.load_model(untied_qwen, lora)[0] for _ in range(2))
+    eager, compiled = (tiny.load_model(untied_qwen, lora, matmul=matmul)[0] for _ in range(2))
     for transform in transforms:
         transform(compiled)
     for lengths, stance in (((41, 5, 23), "default"), ((9, 14), "fail_on_recompile")):
@@ -87,5 +116,6 @@ def test_compiled_gradients_equal_eager_at_any_length_without_recompiling(untied
         with torch.compiler.set_stance(stance):
             loss, gradients = tiny.adapter_gradients(compiled, batch)
         expected_loss, expected = tiny.adapter_gradients(eager, batch)
-        torch.testing.assert_close(loss, expected_loss)
-        assert tiny.relative_error(gradients, expected) < 1e-5
+        tolerance = 1e-5 if matmul == "exact" else 1e-2  # The last bit of an input can tip its 8-bit rounding.
+        assert loss.item() == pytest.approx(expected_loss.item(), rel=tolerance / 10)
+        assert tiny.relative_error(gradients, expected) < tolerance

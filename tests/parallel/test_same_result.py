@@ -73,6 +73,20 @@ def test_compiled_and_sharded(expected, setups, tmp_path):
         assert_same_training(result, expected[name])
 
 
+@pytest.mark.parametrize("matmul", ["int8", "fp8"])
+def test_8_bit_matmuls_under_every_policy(matmul, expected, setups, tmp_path):
+    """One example a pass, since a gradient that a shared prefix has summed rounds differently from its parts."""
+    name = "untied, last two blocks"
+    options = setups[name] | {"matmul": matmul, "train.micro_batch_size": 1}
+    alone = run_together({name: options}, 1, tmp_path / "alone")[name]
+    assert alone.train_loss == pytest.approx(expected[name].train_loss, rel=0.02)
+    assert alone.train_loss != pytest.approx(expected[name].train_loss, rel=1e-5)
+    runs = {policy: options | {"wrap_policy": policy, "grad_checkpoint": policy == "block"} for policy in POLICIES}
+    for result in run_together(runs, 2, tmp_path).values():
+        assert result.train_loss[0] == pytest.approx(alone.train_loss[0], rel=2e-6)
+        assert result.train_loss == pytest.approx(alone.train_loss, rel=2e-3 if matmul == "int8" else 1e-2)
+
+
 def test_float16_with_sharded_and_with_whole_adapters(small_run, tmp_path):
     options = small_run | {"precision": "16-mixed", "train.epochs": 2}
     alone = run_together({"none": options}, 1, tmp_path / "alone")["none"]

@@ -82,6 +82,17 @@ def test_a_graphed_run_equals_an_eager_one_and_the_cpu(gpu_run, compiled, more, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True], ids=["uncompiled", "compiled"])
+def test_a_graphed_int8_run_follows_the_exact_one(gpu_run, compiled, tmp_path):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no int8 kernels")
+    options = gpu_run | {"out_dir": tmp_path / "run"}
+    exact, int8 = litlora.finetune_lora(**options), litlora.finetune_lora(**options, matmul="int8", compile=compiled)
+    assert int8.train_loss == pytest.approx(exact.train_loss, rel=0.01)
+    assert int8.ranks[0].weights_gib < 0.65 * exact.ranks[0].weights_gib
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
 def test_an_update_never_waits_for_the_gpu(gpu_run, graphs, tmp_path):
     with job_of(gpu_run | {"cuda_graphs": graphs, "precision": "16-mixed"}, tmp_path) as job:
