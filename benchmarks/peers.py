@@ -167,8 +167,8 @@ class Configuration:
 
 # Each peer is tried in all of its configurations that run here, and the fastest is reported.
 CONFIGURATIONS = {
-    **{f"{n} passes": Configuration("TRL", partial(run_trl, passes=n), ("trl",)) for n in (1, 2, 4)},
-    "8 passes": Configuration("TRL", partial(run_trl, passes=8), ("trl",), ("cpu",)),
+    **{f"accumulation {n}": Configuration("TRL", partial(run_trl, passes=n), ("trl",)) for n in (1, 2, 4)},
+    "accumulation 8": Configuration("TRL", partial(run_trl, passes=8), ("trl",), ("cpu",)),
     "Liger": Configuration(
         "TRL", partial(run_trl, passes=1, use_liger_kernel=True), ("trl", "liger_kernel"), ("cuda",)
     ),
@@ -179,7 +179,10 @@ CONFIGURATIONS = {
         ("cuda",),
     ),
     "padding-free": Configuration("Unsloth", run_unsloth, ("unsloth",), ("cuda",)),
-    **{f"bare loop, {n} passes": Configuration("LitGPT", partial(run_litgpt, passes=n), ("litgpt",)) for n in (2, 4)},
+    **{
+        f"bare loop, accumulation {n}": Configuration("LitGPT", partial(run_litgpt, passes=n), ("litgpt",))
+        for n in (2, 4)
+    },
 }
 
 

@@ -25,6 +25,14 @@ from litlora.model.config import Dtypes
 from litlora.parallel.devices import Devices, native_precision
 
 POLICIES = ("none", "block", "ignored_states", "frozen_linear")
+_QUERY_AND_VALUE = {"lora_key": False, "lora_projection": False, "lora_mlp": False}
+SETTINGS = {
+    "Defaults": {},
+    **{f"Rank {rank}": {"lora_r": rank} for rank in (8, 64, 128)},
+    "LitGPT's: rank 8, query and value, dropout 0.05": {"lora_r": 8, "lora_dropout": 0.05, **_QUERY_AND_VALUE},
+    "`grad_checkpoint true`": {"grad_checkpoint": True},
+    "`compile true`": {"compile": True},
+}
 
 
 def matmul_limit(device: str, dtype: torch.dtype) -> float:
@@ -48,7 +56,7 @@ def best_of_each_peer(case: Case, device: str, failures: list[str]) -> list[Timi
 
 
 def peer_table(cases: list[Case], device: str, matmuls: list[str], limit: float) -> Iterator[str]:
-    yield "| Data | Tool | tok/s | Times the best peer | Peak GiB | First step, s | Whole run, s | Of the matmul limit |"
+    yield "| Data | Tool | tok/s | Over best peer | Peak GiB | First step, s | Whole run, s | Of matmul limit |"
     yield "|---" * 8 + "|"
     failures: list[str] = []
     for case in cases:
@@ -76,6 +84,14 @@ def policy_table(case: Case) -> Iterator[str]:
             f"{summary['ranks'][0]['weights_gib']:.3f} | {timing.peak_gib:.2f} | "
             f"{summary['plan']['predicted_peak_gib']:.2f} |"
         )
+
+
+def settings_table(case: Case) -> Iterator[str]:
+    yield f"| Settings, {case.name} | tok/s | Peak GiB | First step, s |"
+    yield "|---" * 4 + "|"
+    for name, settings in SETTINGS.items():
+        timing = run_litlora(case, name, **settings)[0]
+        yield f"| {name} | {timing.tokens_per_second:,.0f} | {timing.peak_gib:.2f} | {timing.first_step_seconds:.1f} |"
 
 
 def publish(name: str, lines: list[str], page: Path | None) -> None:
@@ -111,7 +127,8 @@ def main() -> None:
     parser.add_argument("--precision", help="For all tools. Unset, the device's fastest.")
     parser.add_argument("--matmul", nargs="+", default=["exact"], choices=["exact", "int8", "fp8"])
     parser.add_argument("--compile", default="auto", choices=["auto", "true", "false"])
-    parser.add_argument("--tables", nargs="+", choices=["peers", "policies"], default=["peers", "policies"])
+    tables = ["peers", "settings", "policies"]
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables, help="The last two use the first data.")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="Put the tables into this Markdown file.")
     arguments = parser.parse_args()
 
@@ -129,6 +146,10 @@ def main() -> None:
             lines = [f"{setting}. The matmul limit is {limit / 1e12:.2f} TFLOP/s.\n"]
             lines += peer_table(cases, device, arguments.matmul, limit)
             publish(f"peers {device} {arguments.model}", lines, arguments.write)
+        if "settings" in arguments.tables:
+            publish(
+                f"settings {device} {arguments.model}", [f"{setting}.\n", *settings_table(cases[0])], arguments.write
+            )
         if "policies" in arguments.tables and (device == "cpu" or devices.count > 1):
             publish(f"policies {device} {arguments.model}", [f"{setting}.\n", *policy_table(cases[0])], arguments.write)
 

@@ -1,5 +1,6 @@
 """Finding a model's folder, and downloading only the files that a step needs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,8 +41,8 @@ class Source:
         path = Path(model).expanduser()
         if path.parts[:1] == (_DOWNLOADS,) and len(path.parts) == 3:
             source = cls(path.absolute(), "/".join(path.parts[1:]))
-            if not all((path / name).exists() for name in ("config.json", "tokenizer.json")):
-                source.fetch(_SMALL_FILES, token)
+            if not all((path / name).exists() for name in ("config.json", "tokenizer.json", "tokenizer_config.json")):
+                source._fetch_small_files(token)
             return source
         if path.is_dir():
             return cls(path.absolute())
@@ -52,15 +53,19 @@ class Source:
         if (_DOWNLOADS / path / "config.json").exists():
             return cls.locate(str(_DOWNLOADS / path), token)
         source = cls(path, model, revision or "main")
-        snapshot = source.fetch(_SMALL_FILES, token)
+        snapshot = source._fetch_small_files(token)
         return replace(source, folder=snapshot, revision=snapshot.name)
 
     def require(self, names: Sequence[str], token: str | None) -> None:
         """Download those of the files that are absent, where they can be had."""
         if self.repo_id and (absent := [name for name in names if not (self.folder / name).exists()]):
-            self.fetch(absent, token)
+            self._fetch(absent, token)
 
-    def fetch(self, patterns: Sequence[str], token: str | None) -> Path:
+    def _fetch_small_files(self, token: str | None) -> Path:
+        with utils.disable_progress_bars():  # Or every run would begin with one, even with all files in the cache.
+            return self._fetch(_SMALL_FILES, token)
+
+    def _fetch(self, patterns: Sequence[str], token: str | None) -> Path:
         assert self.repo_id is not None
         place = {"revision": self.revision} if self.revision else {"local_dir": self.folder}
         try:
@@ -90,5 +95,6 @@ def _explain(repo_id: str, error: BaseException) -> str:
         return f"{repo_id} is neither a folder nor a model on the hub. Check the name. If it is private, {log_in}."
     if refusal is not None and refusal.response.status_code in (401, 403):
         return f"{repo_id} is not a folder, and the hub refused it. If it is gated or private, get access and {log_in}."
-    reason = str(error).splitlines()[0].rstrip(".")
+    # Without any query, since that of a download address holds a signature.
+    reason = re.sub(r"\?\S+", "", str(error).partition("\n")[0]).rstrip(".") or type(error).__name__
     return f"Could not download {repo_id}: {reason}. Check the connection and the disk, or name a local folder."

@@ -47,7 +47,8 @@ class Card:
 @functools.cache
 def card_of(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.major >= 9, properties.shared_memory_per_block_optin, properties.multi_processor_count)
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(properties.major >= 9, shared_bytes, properties.multi_processor_count)
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def load_frozen(model: GPT, checkpoint: WeightedCheckpoint, device: torch.device
 
 
 def _overlap(stored: StoredTensor, first: int, count: int) -> Iterator[tuple[slice, Tensor]]:
-    """Those of the `count` rows from `first` that `stored` has, in pieces. `first` may lie outside it on either side."""
+    """Those of the `count` rows from `first` that `stored` has, in pieces. `first` may lie outside it."""
     end, step = min(first + count, stored.shape[0]), max(1, READ_ELEMENTS // math.prod(stored.shape[1:]))
     for start in range(max(first, 0), end, step):
         stop = min(start + step, end)

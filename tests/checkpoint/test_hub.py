@@ -68,8 +68,8 @@ def hub(tied_llama, tmp_path):
 @pytest.mark.parametrize(("model", "message"), [("org/gated", "is gated. Accept"), ("org/absent", "neither a folder")])
 def test_a_model_that_cannot_be_had_gets_one_paragraph(hub, model, message):
     done = hub(model)
-    assert done.returncode == 2 and "Traceback" not in done.stderr
-    assert message in done.stderr.splitlines()[-1]
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and message in line
 
 
 def test_bad_data_is_found_before_the_weights_are_downloaded(hub, tmp_path):
