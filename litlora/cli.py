@@ -1,7 +1,9 @@
 """The `litlora` command: flags in, one of the package's public functions called, errors out without a traceback."""
 
 import argparse
+import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -17,12 +19,12 @@ COMMANDS = {
     "finetune_lora": "Train LoRA adapters on one device or several.",
     "inspect_data": "Show what a run with the same flags would train on.",
 }
-_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = _command_parser().parse_args(arguments[:1]).command
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     try:
         settings = _parse_flags(command, arguments[1:])
         getattr(litlora, command)(**settings)
@@ -30,8 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+        print("Interrupted. Of a run, only the step-* and final folders that it had saved remain.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
     return 0
 
 
@@ -69,10 +76,15 @@ def _parse_flags(command: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _expand_data(arguments: list[str]) -> list[str]:
-    """`--data` is short for `--data.path`. Given again, it adds a file and does not replace the first."""
-    expanded, name = [], "--data.path"
+    """`--data` is short for `--data.path`. A second file adds to the first, after another `--data` or from a glob."""
+    expanded: list[str] = []
+    name, in_files = "--data.path", False
     for argument in arguments:
-        if re.match(r"--data($|=)", argument):
-            argument, name = argument.replace("--data", name, 1), "--data.path+"
+        if flag := re.match(r"--data(\.path)?(?=$|=)", argument):
+            argument, name, in_files = name + argument[flag.end() :], "--data.path+", True
+        elif argument.startswith("-"):
+            in_files = False
+        elif in_files and expanded[-1] not in ("--data.path", name) and os.path.isfile(argument):  # No model is a file.
+            expanded.append(name)
         expanded.append(argument)
     return expanded

@@ -22,6 +22,7 @@ _TYPES = {name: kind for name, kind in _FIELDS.items() if name not in _GROUPS} |
     f"{group}.{option.name}": option.type for group, kind in _GROUPS.items() for option in dataclasses.fields(kind)
 }
 OPTION_NAMES = list(_TYPES)
+_SINGLE_VALUES = (str, os.PathLike, int, float, NoneType)
 _MAX_RECIPE_BYTES = 2**20
 
 
@@ -65,6 +66,8 @@ def parse_options(
         overrides["checkpoint_dir"] = checkpoint_dir
     recipe = {} if config is None else _flatten(_read_recipe(Path(config)), f" in {config}")
     given = recipe | _flatten(overrides)
+    if not isinstance(given.get("access_token"), str | None):  # The parser's error would quote it.
+        raise OptionError("access_token must be a string.")
     checked = option_parser().parse_object(
         {name: value for name, value in given.items() if not _free_form(name, value)}
     )
@@ -92,7 +95,9 @@ def _free_form(name: str, value: Any) -> bool:
 def _describes_data(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
-    return data is None or isinstance(data, str | os.PathLike | dict | _GROUPS["data"])
+    if isinstance(data, dict):  # Columns or splits have no option's name, and no single value as a misspelt one has.
+        return not data or any(f"data.{key}" in _TYPES or isinstance(v, _SINGLE_VALUES) for key, v in data.items())
+    return data is None or isinstance(data, str | os.PathLike | _GROUPS["data"])
 
 
 def _read_recipe(path: Path) -> Mapping[str, Any]:

@@ -2,7 +2,10 @@
 
 import gc
 import math
+import re
 from dataclasses import replace
+
+import torch
 
 from litlora.errors import TrainingError
 from litlora.model.config import Dtypes
@@ -23,6 +26,20 @@ from litlora.train.trainer import Trainer
 
 
 def run(job: Job, report: Report) -> Result:
+    try:
+        return _run(job, report)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search("can't allocate|out of memory", str(error)):
+            raise
+        cause = str(error).partition("\n")[0]
+    # Raised out here, so that no traceback keeps the model's memory in a notebook.
+    raise TrainingError(
+        "The run ran out of memory. Set --grad_checkpoint true, lower --train.micro_batch_size or "
+        f"--train.max_seq_length, or shard the model with --devices and --wrap_policy block. Torch said: {cause}"
+    )
+
+
+def _run(job: Job, report: Report) -> Result:
     ranks = Ranks(job.devices)
     job = replace(job, out_dir=ranks.gather(job.out_dir)[0])  # Under torchrun, only rank 0 has claimed one.
     if ranks.index != 0:

@@ -44,9 +44,19 @@ def test_rows_from_python_train_like_their_file_and_leave_a_recipe(from_python, 
 def test_flags_arrive_as_typed(monkeypatch):
     calls = []
     monkeypatch.setattr(litlora, "finetune_lora", lambda **settings: calls.append(settings), raising=False)
-    arguments = ["--data", "a", "model", "--data=b", "--data.response_marker", "#### ", "--lora_head", "True"]
+    arguments = [
+        "--data.path",
+        "a",
+        __file__,
+        "model",
+        "--data=b",
+        "--data.response_marker",
+        "#### ",
+        "--lora_head",
+        "True",
+    ]
     main(["finetune_lora", *arguments, "--train.max_norm", "null"])
-    data = {"path": ["a", "b"], "response_marker": "#### "}
+    data = {"path": ["a", __file__, "b"], "response_marker": "#### "}
     assert calls == [{"checkpoint_dir": "model", "data": data, "lora_head": True, "train": {"max_norm": None}}]
 
 

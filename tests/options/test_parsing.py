@@ -36,10 +36,11 @@ def test_a_written_recipe_reads_back_the_same_without_the_token(text, tmp_path):
     assert parse_options(None, tmp_path / "written.yaml", {"access_token": "hf_secret"})[0] == options
 
 
-def test_rows_replace_the_recipes_data(tmp_path):
+@pytest.mark.parametrize("data", [[{"text": "hello"}], {"text": ["hello"]}])
+def test_rows_replace_the_recipes_data(data, tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE)
-    options, rows = parse_options(None, tmp_path / "recipe.yaml", {"data": [{"text": "hello"}]})
-    assert rows == [{"text": "hello"}] and options.data.path is None
+    options, rows = parse_options(None, tmp_path / "recipe.yaml", {"data": data})
+    assert rows == data and options.data.path is None
 
 
 def test_the_defaults_are_the_dataclasses():
@@ -63,6 +64,7 @@ def test_the_defaults_are_the_dataclasses():
         ("train:\n  min_lr: 0.1", "must not exceed optimizer.lr"),
         ("devices: 0", "devices is 0"),
         ("{" + ", ".join(f"lora_{p}: false" for p in ("query", "key", "value", "projection", "mlp")) + "}", "nothing"),
+        ("access_token: [hf_secret]", "must be a string"),
         ("- a\n- b", "not a recipe"),
         ("seed: 1\naccess_token: hf_secret: x", "recipe.yaml:2 is not valid YAML"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
