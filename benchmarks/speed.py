@@ -22,7 +22,8 @@ from benchmarks import workloads
 from benchmarks.peers import CONFIGURATIONS
 from benchmarks.runners import Case, Timing, run_litlora, run_peer
 from litlora.model.config import Dtypes
-from litlora.parallel.devices import Devices, native_precision
+from litlora.parallel.devices import Devices
+from litlora.planner.abilities import native_precision
 
 POLICIES = ("none", "block", "ignored_states", "frozen_linear")
 _QUERY_AND_VALUE = {"lora_key": False, "lora_projection": False, "lora_mlp": False}

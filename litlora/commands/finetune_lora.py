@@ -17,7 +17,7 @@ from litlora.errors import OptionError
 from litlora.options.data import DataOptions
 from litlora.options.parsing import PathLike, parse_options
 from litlora.options.run import FinetuneOptions
-from litlora.parallel.devices import Devices
+from litlora.parallel.devices import Devices, release_memory
 from litlora.parallel.launch import Report, launch
 from litlora.train.console import Console
 from litlora.train.job import Job
@@ -38,7 +38,11 @@ def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | 
     settings, rows = parse_options(checkpoint_dir, config, options)
     with contextlib.closing(Console()) as console, prepared_job(settings, rows, console) as job:
         if job.devices.count == 1 or dist.is_torchelastic_launched():
-            return run(job, console)
+            try:
+                return run(job, console)
+            finally:
+                release_memory()
+        release_memory()
         return launch(run, job, job.devices.count, job.devices.type, console)
 
 

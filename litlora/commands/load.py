@@ -16,8 +16,9 @@ from litlora.model.generate import generate, greedy, sample
 from litlora.model.gpt import GPT
 from litlora.options.parsing import PathLike
 from litlora.options.run import Accelerator, Precision
-from litlora.parallel.devices import Devices, native_precision
+from litlora.parallel.devices import Devices
 from litlora.parallel.shards import assign, load_frozen
+from litlora.planner.abilities import native_precision
 
 
 @dataclass(frozen=True, repr=False)

@@ -18,6 +18,7 @@ from litlora.ops.dropout import KEY_RANGE
 
 # Sharing costs a gather of all keys, which a few tokens of a template's header would not repay.
 _MIN_SHARED_TOKENS, _MIN_SHARED_PART = 8, 1 / 16
+_TOKEN_BUCKET = 128
 _SHARED_TOKEN_COST = 1 / 8  # In memory, against a computed token: only its keys and values are held again.
 
 
@@ -43,6 +44,7 @@ class Packing:
     max_examples: int | None = None
     share_prefixes: bool = True
     bucketed: bool = False  # Round every count up, so that few shapes occur
+    usual_length: int = 1024  # Few examples are longer. All others are in one bucket
 
     def deal(self, examples: Examples, chosen: Sequence[int], ranks: int) -> list[list[MicroBatch]]:
         """Each rank's micro-batches, balanced by tokens. All get the same number, some of them empty if need be."""
@@ -95,7 +97,7 @@ class Packing:
                 if dropout_seed is not None:
                     dropout_keys.append(_dropout_keys(dropout_seed, entry.example, len(path))[own])
 
-        size = self._round_up(max(count, at_least), max(128, _power_of_two(count) // 64))
+        size = self._round_up(max(count, at_least), max(_TOKEN_BUCKET, _power_of_two(count) // 64))
         if filler := size - count:
             segments.append((filler, filler))
             keys.append(np.arange(count, size))
@@ -113,7 +115,7 @@ class Packing:
             segments=tuple(segments),
             token_bounds=token_bounds,
             key_bounds=key_bounds,
-            longest=max(1024, _power_of_two(longest)) if self.bucketed else longest,
+            longest=_power_of_two(max(longest, self.usual_length, _TOKEN_BUCKET)) if self.bucketed else longest,
             picked=_filled(picked, pick_count, 0),
             targets=_filled(targets, pick_count, NO_TARGET),
             key_index=_filled(keys, self._round_up(key_count, size), size) if key_count > size else None,

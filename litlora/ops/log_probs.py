@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._triton import has_triton
 
 from litlora.batch import NO_TARGET
 from litlora.ops.adapted_matmul import exact_product
+from litlora.ops.triton_support import triton_works
 
 _CPU_CHUNK_BYTES = 24 * 2**20  # Larger blocks come fresh from the kernel each time, and their page faults show.
 _GPU_CHUNK_BYTES = 512 * 2**20
@@ -56,7 +56,7 @@ def softmax_gradient_reference_(
 
 
 def softmax_gradient_(logits: Tensor, targets: Tensor) -> Tensor:
-    if logits.is_cuda and has_triton():
+    if logits.is_cuda and triton_works():
         from litlora.ops import softmax_triton  # Triton is not installed with CPU builds of torch.
 
         return softmax_triton.softmax_gradient_(logits, targets)

@@ -124,8 +124,8 @@ class FinetuneOptions:
     """Recompute each block in the backward pass to save memory. `auto` does so if the longest example needs it."""
     compile: Literal["auto"] | bool = "auto"
     """Compile the blocks. `auto` does so if the run is long enough to repay it."""
-    cuda_graphs: bool = True
-    """Replay each pass as a CUDA graph, where there is flash attention and the model is not sharded."""
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    """Replay each pass as a CUDA graph. `auto` does so where it can, unless passes are too large to gain from it."""
     lora_r: int = 16
     """Inner width of each adapter. Adapter size and optimizer memory grow in proportion."""
     lora_alpha: float | None = None

@@ -1,5 +1,6 @@
-"""Which devices a run gets, and what they can do."""
+"""Which devices a run gets, and giving their memory back."""
 
+import gc
 import os
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from litlora.errors import OptionError
-from litlora.options.run import Accelerator, Precision
+from litlora.options.run import Accelerator
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,7 @@ def _torchrun_count(asked: int) -> int:
     return started
 
 
-def native_precision(device: torch.device) -> Precision:
-    """bfloat16 only where there are instructions for it: emulated, it is many times slower than the alternatives."""
-    if device.type == "cuda":
-        return "bf16-true" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    if device.type == "mps":
-        return "bf16-true" if torch.backends.mps.is_macos_or_newer(14, 0) else "16-mixed"
-    capabilities = torch.cpu.get_capabilities()
-    return "bf16-true" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "32-true"
+def release_memory() -> None:
+    """Free what an earlier model in this process holds: its reference cycles first, then the allocator's cache."""
+    gc.collect()
+    torch.cuda.empty_cache()

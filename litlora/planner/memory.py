@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from litlora.model.gpt import GPT
+from litlora.ops.attention import has_flash_attention
 from litlora.ops.log_probs import chunk_rows
 from litlora.options.run import WrapPolicy
 from litlora.parallel.wrap import block_units
@@ -31,7 +32,7 @@ def frozen_bytes(module: nn.Module) -> int:
 
 
 def estimate(
-    model: GPT, device: torch.device, ranks: int, policy: WrapPolicy, recompute: bool, compiled: bool
+    model: GPT, device: torch.device, ranks: int, policy: WrapPolicy, recompute: bool, compiled: bool, longest: int
 ) -> MemoryEstimate:
     """`model` is unsharded, and may be on the meta device."""
     config, size = model.config, model.dtypes.weights.itemsize
@@ -44,18 +45,30 @@ def estimate(
         unit = max(map(frozen_bytes, block_units(model, policy)))
         fixed += frozen_bytes(model) // ranks + 2 * frozen_bytes(model.head) + _GATHER_COPIES * unit
 
-    block, stream = _block_bytes_per_token(model, compiled), config.width * model.dtypes.residual.itemsize
+    attention = _attention_bytes_per_token(model, device, longest)
+    block, stream = attention + _block_bytes_per_token(model, compiled), config.width * model.dtypes.residual.itemsize
     backward_blocks = config.layers - model.lora.first_layer
     kept = backward_blocks * (stream if recompute else block)
-    return MemoryEstimate(fixed, kept + 2 * _block_bytes_per_token(model, False))  # The block at work, with gradients.
+    at_work = 2 * (attention + _block_bytes_per_token(model, False))  # One block, whole and with its gradients.
+    return MemoryEstimate(fixed, kept + at_work)
+
+
+def _attention_bytes_per_token(model: GPT, device: torch.device, longest: int) -> int:
+    config, dtype = model.config, model.dtypes.weights
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    if device.type == "mps":  # Its backward pass needs every score, and all of it is in float32.
+        return 4 * (4 * queries + config.heads * longest)
+    if device.type == "cuda" and not has_flash_attention(device, dtype, config.head_size):
+        return 5 * queries * dtype.itemsize  # Keys and values are repeated per head, and the result is kept twice.
+    return 2 * (queries + keys) * dtype.itemsize
 
 
 def _block_bytes_per_token(model: GPT, compiled: bool) -> int:
-    """What a block keeps for its backward pass."""
+    """What a block keeps for its backward pass, apart from attention."""
     config, dtypes = model.config, model.dtypes
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     normed_heads = queries + keys if config.qk_norm else 0
-    values = 2 * queries + 2 * keys + normed_heads + 2 * config.mlp_width
+    values = normed_heads + 2 * config.mlp_width
     masked = 5 * config.width + queries + config.mlp_width if model.lora.dropout else 0  # A byte per adapter input.
     if not compiled:  # Compiled code makes the adapters' inputs and the activation again.
         values += config.mlp_width + (masked or 2 * config.width + config.mlp_width)

@@ -1,12 +1,10 @@
 """The value of every `auto`. A plan changes what a run costs, never its result."""
 
 import itertools
-import os
-import shutil
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
-from torch.utils._triton import has_triton
 
 from litlora.data.batches import Packing
 from litlora.data.examples import Examples
@@ -16,6 +14,7 @@ from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear
 from litlora.ops.attention import has_flash_attention
 from litlora.options.run import FinetuneOptions, Precision, WrapPolicy
+from litlora.planner.abilities import can_compile, require_abilities
 from litlora.planner.memory import MemoryEstimate, estimate, frozen_bytes
 
 GIB = 2**30
@@ -26,7 +25,9 @@ _ENOUGH_TOKENS = {"cpu": 2048, "gpu": 16384}
 _SHARDED_TOKENS_FACTOR = 2
 _SAMPLED_UPDATES = 200
 # The work from which compiling saves more time than it takes: a minute or two of the device's time.
-_FLOPS_WORTH_COMPILING = {"cpu": 6e13, "cuda": 1e16}
+_FLOPS_WORTH_COMPILING = {"cpu": 4e13, "cuda": 1e16}
+# Milliseconds of the fastest GPU's time per block. The host keeps ahead of that, so captures would only cost time.
+_BLOCK_FLOPS_THAT_HIDE_LAUNCHES = 4e12
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Plan:
     micro_batch_tokens: int
     predicted_peak_gib: float
 
-    def packing(self, options: FinetuneOptions, model: GPT) -> Packing:
-        return replace(_packing(options, model, self.micro_batch_tokens), bucketed=self.cuda_graphs)
+    def packing(self, options: FinetuneOptions, model: GPT, examples: Examples, device: torch.device) -> Packing:
+        bucketed = self.cuda_graphs or device.type == "mps"  # MPS keeps a compiled graph for every shape that it meets.
+        usual_length = int(np.quantile(examples.lengths, 0.998))
+        return replace(_packing(options, model, self.micro_batch_tokens), bucketed=bucketed, usual_length=usual_length)
 
 
 def make_plan(
@@ -56,14 +59,11 @@ def make_plan(
 ) -> Plan:
     """`model` is unsharded, on the meta device."""
     device, budget, longest = hardware.device, _USABLE_SHARE * hardware.free_bytes, int(examples.lengths.max())
+    require_abilities(options, precision, device)
     compiled = _worth_compiling(options, model, examples, hardware) if options.compile == "auto" else options.compile
-    if compiled and not _can_compile(device):
-        raise OptionError("compile needs a C++ compiler on a CPU, or Triton on a CUDA GPU. Set it to auto or false.")
-
-    _require_eight_bit_cores(options.matmul, precision, device)
 
     def memory(policy: WrapPolicy, recompute: bool) -> MemoryEstimate:
-        return estimate(model, device, hardware.ranks, policy, recompute, compiled)
+        return estimate(model, device, hardware.ranks, policy, recompute, compiled, longest)
 
     policy = options.wrap_policy if hardware.ranks > 1 else "none"
     if policy == "auto":
@@ -79,13 +79,12 @@ def make_plan(
     allowed = min(enough, memory(policy, recompute).tokens_within(budget))
     tokens = max(longest, _largest_micro_batch(options, examples, _packing(options, model, allowed), hardware.ranks))
 
-    flash = has_flash_attention(device, model.dtypes.weights, model.config.head_size)
     return Plan(
         wrap_policy=policy,
         precision=precision,
         grad_checkpoint=recompute,
         compile=compiled,
-        cuda_graphs=options.cuda_graphs and flash and policy == "none",
+        cuda_graphs=_use_graphs(options, model, device, policy, tokens),
         micro_batch_tokens=tokens,
         predicted_peak_gib=(hardware.used_bytes + memory(policy, recompute).peak(tokens)) / GIB,
     )
@@ -107,30 +106,24 @@ def _largest_micro_batch(options: FinetuneOptions, examples: Examples, packing: 
     )
 
 
-def _can_compile(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return shutil.which(os.environ.get("CXX", "c++")) is not None
-    return device.type == "cuda" and has_triton()
+def _block_flops_per_token(model: GPT) -> int:
+    return 4 * sum(m.inputs * len(m.weight) for m in model.blocks[0].modules() if isinstance(m, LoRALinear))
+
+
+def _use_graphs(options: FinetuneOptions, model: GPT, device: torch.device, policy: WrapPolicy, tokens: int) -> bool:
+    possible = policy == "none" and has_flash_attention(device, model.dtypes.weights, model.config.head_size)
+    if options.cuda_graphs == "auto":
+        return possible and tokens * _block_flops_per_token(model) < _BLOCK_FLOPS_THAT_HIDE_LAUNCHES
+    if options.cuda_graphs and not possible:
+        raise OptionError("cuda_graphs needs a GPU with flash attention and an unsharded model. Set it to auto.")
+    return options.cuda_graphs
 
 
 def _worth_compiling(options: FinetuneOptions, model: GPT, examples: Examples, hardware: Hardware) -> bool:
     rows = count_updates(examples, options.train) * min(options.train.global_batch_size, examples.row_count)
     tokens = rows * len(examples.tokens) / examples.row_count / hardware.ranks
-    flops = 4 * tokens * sum(m.inputs * len(m.weight) for m in model.blocks.modules() if isinstance(m, LoRALinear))
-    return _can_compile(hardware.device) and flops > _FLOPS_WORTH_COMPILING[hardware.device.type]
-
-
-def _require_eight_bit_cores(matmul: str, precision: Precision, device: torch.device) -> None:
-    """A CPU runs the reference, to try the arithmetic. A GPU that could do no better is refused."""
-    if matmul == "exact" or device.type == "cpu":
-        return
-    needed = {"int8": (8, 0), "fp8": (8, 9)}[matmul]
-    capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= needed and has_triton()
-    if not capable or precision == "32-true":
-        raise OptionError(
-            f"matmul {matmul} needs a 16-bit precision, Triton, and a CUDA GPU of compute capability "
-            f"{needed[0]}.{needed[1]} or later. Use --matmul exact here."
-        )
+    flops = tokens * model.config.layers * _block_flops_per_token(model)
+    return can_compile(hardware.device) and flops > _FLOPS_WORTH_COMPILING[hardware.device.type]
 
 
 def _require_room_for_weights(weights: int, policy: WrapPolicy, hardware: Hardware) -> None:

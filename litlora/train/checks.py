@@ -31,8 +31,12 @@ def warm_up_graphs(trainer: Trainer) -> None:
     """Compile outside any capture, size the graphs' memory pool, and hold a replay to the eager pass."""
     assert trainer.graphed_pass is not None
     batch = trainer.micro_batches(_first_update(trainer))[0]
-    largest = trainer.packing.pack(trainer.job.train, [], trainer.dropout_seed(0), trainer.plan.micro_batch_tokens)
-    trainer.trial(trainer.eager_pass, largest)
+    largest, smallest = (
+        trainer.packing.pack(trainer.job.train, [], trainer.dropout_seed(0), tokens)
+        for tokens in (trainer.plan.micro_batch_tokens, 2)
+    )
+    for extreme in (largest, smallest):  # Some kernels differ with the size.
+        trainer.trial(trainer.eager_pass, extreme)
     loss, gradients = trainer.trial(trainer.eager_pass, batch)
     # Later graphs fit into the blocks that this one frees. In rising order, each would need new ones.
     trainer.trial(trainer.graphed_pass, largest)

@@ -1,6 +1,5 @@
 """One rank's run, from its plan to the result."""
 
-import gc
 import math
 import re
 from dataclasses import replace
@@ -10,10 +9,12 @@ import torch
 from litlora.errors import TrainingError
 from litlora.model.config import Dtypes
 from litlora.model.gpt import GPT
+from litlora.ops.triton_support import triton_works
 from litlora.options.run import Precision
-from litlora.parallel.devices import native_precision
+from litlora.parallel.devices import release_memory
 from litlora.parallel.launch import Report
 from litlora.parallel.ranks import Ranks
+from litlora.planner.abilities import TRITON_NEEDS, native_precision
 from litlora.planner.plan import Hardware, Plan, make_plan
 from litlora.train import memory
 from litlora.train.checks import check_backward_changes_nothing, overflows, warm_up_graphs
@@ -54,7 +55,7 @@ def _run(job: Job, report: Report) -> Result:
     if progress.skipped_steps == progress.step:
         raise TrainingError(
             f"No update had a finite gradient in precision {trainer.plan.precision}, so no adapter was saved. "
-            "Try --precision bf16-true or 32-true, and check that the model's weights are finite."
+            "Try --precision 32-true, and check that the model's weights are finite."
         )
     adapter_dir = save_adapter(trainer, "final")  # Before validating, so that an interrupt there loses nothing.
     val_loss = validate(trainer, progress, report) if job.options.eval.final_validation else None
@@ -84,6 +85,8 @@ def _run(job: Job, report: Report) -> Result:
 def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
     memory.reset_peak(ranks.device)
     precision = job.options.precision or ranks.gather(native_precision(ranks.device))[0]
+    if ranks.device.type == "cuda" and not triton_works():
+        report(f"This run is slower than it could be, because it lacks {TRITON_NEEDS}.")
     trainer = _load(job, precision, ranks, report)
     if job.options.precision is None and precision == "16-mixed" and overflows(trainer):
         report("This model overflows float16, so it trains in float32.")
@@ -97,7 +100,7 @@ def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
 
 
 def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Trainer:
-    gc.collect()  # A model from earlier in this process is full of reference cycles, and would count as used memory.
+    release_memory()
     free, used = min(ranks.gather((memory.free_bytes(ranks.device, ranks.count), memory.used_bytes(ranks.device))))
     model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision, job.options.matmul))
     plan = ranks.gather(

@@ -25,7 +25,7 @@ class Trainer:
     def __init__(self, model: GPT, job: Job, plan: Plan, ranks: Ranks) -> None:
         """Turn a model on the meta device into one that trains as planned."""
         self.model, self.job, self.plan, self.ranks = model, job, plan, ranks
-        self.packing = plan.packing(job.options, model)
+        self.packing = plan.packing(job.options, model, job.train, ranks.device)
         if plan.grad_checkpoint:
             recompute_blocks(model)
         if plan.compile:

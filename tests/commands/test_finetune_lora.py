@@ -1,6 +1,8 @@
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -58,6 +60,19 @@ def test_flags_arrive_as_typed(monkeypatch):
     main(["finetune_lora", *arguments, "--train.max_norm", "null"])
     data = {"path": ["a", __file__, "b"], "response_marker": "#### "}
     assert calls == [{"checkpoint_dir": "model", "data": data, "lora_head": True, "train": {"max_norm": None}}]
+
+
+def test_a_run_gives_its_memory_back(small_run, tmp_path, monkeypatch):
+    models = []
+    monkeypatch.setattr(
+        "litlora.train.run._opening_lines", lambda _, model, plan: models.append(weakref.ref(model)) or ""
+    )
+    gc.disable()
+    try:
+        litlora.finetune_lora(**small_run, grad_checkpoint=True, out_dir=tmp_path)
+    finally:
+        gc.enable()
+    assert [model() for model in models] == [None]
 
 
 def test_a_second_run_goes_to_a_sibling(small_run, tmp_path, capsys):

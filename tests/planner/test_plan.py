@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from litlora import OptionError
 from litlora.checkpoint.files import write_json
@@ -16,8 +17,8 @@ def plan(tmp_path_factory):
     write_json(folder / "config.json", {"model_type": "mistral"})
     model = Checkpoint.open(str(folder)).empty_model(LoRAConfig(tiny.BLOCK_PARTS, 16), Dtypes.of("bf16-true"))
 
-    def make(free_gib, ranks, length=300, rows=32, **options):
-        examples, hardware = tiny.random_examples([length] * rows), Hardware(tiny.CPU, ranks, free_gib * GIB, 0)
+    def make(free_gib, ranks, length=300, rows=32, device=tiny.CPU, **options):
+        examples, hardware = tiny.random_examples([length] * rows), Hardware(device, ranks, free_gib * GIB, 0)
         return make_plan(parse_options(folder, None, options)[0], model, "bf16-true", examples, hardware)
 
     return make
@@ -50,6 +51,32 @@ def test_auto_compiles_only_a_run_that_repays_it(plan, monkeypatch):
     assert not plan(80, 1, rows=1000).compile
     with pytest.raises(OptionError, match="C\\+\\+ compiler"):
         plan(80, 1, compile=True)
+
+
+def test_graphs_are_for_small_passes_of_an_unsharded_model(plan, monkeypatch):
+    with pytest.raises(OptionError, match="cuda_graphs needs"):
+        plan(80, 1, cuda_graphs=True)
+    monkeypatch.setattr("litlora.planner.plan.has_flash_attention", lambda *_: True)
+    assert plan(80, 1).cuda_graphs and not plan(80, 2, wrap_policy="block").cuda_graphs
+    assert not plan(80, 1, length=8000).cuda_graphs and plan(80, 1, length=8000, cuda_graphs=True).cuda_graphs
+
+
+@pytest.fixture
+def mps(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: True)
+    return torch.device("mps")
+
+
+def test_on_mps_the_stored_scores_count(plan, mps):
+    assert plan(48, 1, length=3000, device=mps).grad_checkpoint and not plan(48, 1, length=3000).grad_checkpoint
+
+
+def test_a_gpu_is_refused_what_it_lacks(plan, mps, monkeypatch):
+    with pytest.raises(OptionError, match="matmul int8 needs"):
+        plan(80, 1, device=mps, matmul="int8")
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: False)
+    with pytest.raises(OptionError, match="has no bfloat16"):
+        plan(80, 1, device=mps)
 
 
 def test_weights_that_cannot_fit_are_refused(plan):
