@@ -1,5 +1,6 @@
 """Parsing the JSON in a user's data, within the limits that everything after it relies on."""
 
+import ast
 import json
 import re
 from typing import Any
@@ -13,12 +14,17 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def parse_json(text: str, what: str) -> Any:
+    """A Python literal is taken too, since that is how pandas writes a list into a CSV cell."""
     try:
         value = json.loads(text)
     except RecursionError:
         raise DataError(TOO_DEEP) from None
     except ValueError as error:
-        raise DataError(f"{what} should be JSON, but {text[:60]!r} is not: {error}. Mend it.") from None
+        try:
+            text = json.dumps(ast.literal_eval(text))
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise DataError(f"{what} should be JSON, but {text[:60]!r} is not: {error}. Mend it.") from None
+        value = json.loads(text)
     check_json(value, text)
     return value
 

@@ -1,6 +1,8 @@
 """Turns and tools, from any of their usual spellings to the one form that chat templates read."""
 
+import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from litlora.checkpoint.json_text import parse_json
@@ -22,19 +24,52 @@ CONTENT_KEYS = ("content", "value", "text")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TOOL_KEYS = {"tool_calls", "function_call", "tool_call_id", "tool_name"}
 TEXT_PARTS = ("text", "input_text", "output_text")
+TRAIN_FLAGS, MASK_FLAGS = ("train", "training", "loss"), ("mask", "masked")
+
+
+class JsonText(str):
+    """Text that holds a list or object written as JSON. The user may not have meant it, so it is counted."""
 
 
 def as_text(value: Any) -> str:
     """Numbers and structured answers are written as JSON. NaN is how pandas spells a missing value."""
     if isinstance(value, str):
         return value
-    return "" if value is None or value != value else json.dumps(value, ensure_ascii=False)
+    text = "" if value is None or value != value else json.dumps(value, ensure_ascii=False)
+    return JsonText(text) if isinstance(value, list | dict) else text
+
+
+def join_texts(texts: list[str], separator: str) -> str:
+    joined = separator.join(texts)
+    return JsonText(joined) if JsonText in map(type, texts) else joined
+
+
+def read_text(value: Any) -> str:
+    """The text of a field, which may hold content parts or a lone turn."""
+    if isinstance(value, str):
+        return value
+    if is_turn(value):
+        return _read_message(value)["content"]
+    return _read_content(value if isinstance(value, list) else [value], "user") if is_parts(value) else as_text(value)
+
+
+def is_parts(value: Any) -> bool:
+    """Several objects with a `text` and no type are more likely a structured answer, such as a list of entities."""
+    parts = value if isinstance(value, list) else [value]
+    return any(
+        isinstance(part, dict) and "text" in part and (part.get("type") in TEXT_PARTS or len(part) == len(parts) == 1)
+        for part in parts
+    )
+
+
+def is_turn(value: Any) -> bool:
+    return is_turn_list([value]) and _role_of({key.lower(): item for key, item in value.items()}) is not None
 
 
 def is_turn_list(value: Any) -> bool:
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
-    keys = {key.lower() for key in value[0]}
+    keys = {str(key).lower() for key in value[0]}
     return not keys.isdisjoint(ROLE_KEYS) and not keys.isdisjoint((*CONTENT_KEYS, "tool_calls"))
 
 
@@ -58,13 +93,41 @@ def read_tools(tools: Any) -> list[Tool] | None:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in _objects(tools, "tool")]
 
 
+def stricter_forms(
+    messages: list[Message], tools: list[Tool] | None
+) -> Iterator[tuple[list[Message], list[Tool] | None]]:
+    """The same conversation with what some templates insist on: call ids of nine characters, and tool descriptions."""
+    shortened = list(map(_with_short_ids, messages))
+    described = tools and [
+        tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+        for tool in tools
+    ]
+    if shortened != messages:
+        yield shortened, tools
+    if described != tools:
+        yield messages, described
+    if shortened != messages and described != tools:
+        yield shortened, described
+
+
+def _with_short_ids(message: Message) -> Message:
+    def short(name: str) -> str:
+        return name if len(name) == 9 and name.isalnum() else hashlib.sha256(name.encode()).hexdigest()[:9]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
+    return message
+
+
 def _read_message(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise DataError(f"A turn should be an object with a `role` and `content`, not {turn!r:.60}. Mend it.")
     fields = {key.lower(): value for key, value in turn.items() if value is not None}
-    speaker = _first(fields, ROLE_KEYS)
-    role = ROLES.get(str(speaker).strip().lower())
+    role = _role_of(fields)
     if role is None:
+        speaker = _first(fields, ROLE_KEYS)
         raise DataError(f"A turn has the role {speaker!r:.60}. Make its `role` system, user, assistant or tool.")
     content = _first(fields, CONTENT_KEYS)
     if len(fields) == 2 and isinstance(content, str) and role != "call":
@@ -73,7 +136,8 @@ def _read_message(turn: Any) -> Message:
     calls = fields.get("tool_calls") or fields.get("function_call")
     if role == "call":
         role, calls, content = "assistant", calls or content, None
-    if content is None and not calls and (unread := fields.keys() - {*ROLE_KEYS, *REASONING_KEYS, "weight"}):
+    known = (*ROLE_KEYS, *REASONING_KEYS, *TRAIN_FLAGS, *MASK_FLAGS, "weight")
+    if content is None and not calls and (unread := fields.keys() - known):
         raise DataError(f"A turn has {sorted(unread)} but no `content`. Put its text in `content`.")
     if unread := {key for key in fields if fields[key] and key.startswith(("tool", "function"))} - TOOL_KEYS:
         raise DataError(f"A turn has {sorted(unread)}, which would be lost. Use `tool_calls` and turns of role `tool`.")
@@ -81,11 +145,21 @@ def _read_message(turn: Any) -> Message:
     message |= {key: as_text(fields[key]) for key in ("name", "tool_call_id") if key in fields}
     if calls:
         message["tool_calls"] = [_read_call(call) for call in _objects(calls, "tool call")]
-    if reasoning := as_text(_first(fields, REASONING_KEYS)):
+    if reasoning := read_text(_first(fields, REASONING_KEYS)):
         message["reasoning_content"] = message["thinking"] = reasoning
+    return message if _is_trained(fields) else message | {"weight": 0}
+
+
+def _role_of(fields: dict[str, Any]) -> str | None:
+    return ROLES.get(str(_first(fields, ROLE_KEYS)).strip().lower())
+
+
+def _is_trained(fields: dict[str, Any]) -> bool:
     if (weight := fields.get("weight", 1)) not in (0, 1):
         raise DataError(f"A turn has the weight {weight!r:.60}. Use 1 to train on it or 0 to keep it as context.")
-    return message if weight else message | {"weight": 0}
+    masked = any(fields[key] in (1, "true") for key in MASK_FLAGS if key in fields)
+    left_out = any(fields[key] in (0, "false") for key in TRAIN_FLAGS if key in fields)
+    return weight == 1 and not (masked or left_out)
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -96,6 +170,8 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _read_content(content: Any, role: str) -> str:
+    if isinstance(content, dict) and content.get("type") in TEXT_PARTS:
+        content = [content]
     if not isinstance(content, list):
         return as_text(content)
     parts = [part if isinstance(part, dict) else {"text": part, "type": "bare"} for part in content]
@@ -105,7 +181,7 @@ def _read_content(content: Any, role: str) -> str:
     for part, kind in zip(parts, kinds, strict=True):
         if "text" not in part or kind not in (*TEXT_PARTS, "bare"):
             raise DataError(f"A turn holds {part!r:.60}, which is not a text part. Remove it: only text is trained.")
-    return "".join(as_text(part["text"]) for part in parts)
+    return join_texts([as_text(part["text"]) for part in parts], "")
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Chat templates: Jinja code from a checkpoint, run in a sandbox with the conventions of Transformers."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
@@ -13,7 +14,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from litlora.checkpoint.messages import Message, Tool
+from litlora.checkpoint.messages import Message, Tool, stricter_forms
 from litlora.errors import DataError
 
 Style = Literal["alpaca", "plain", "text"]
@@ -30,6 +31,16 @@ class ChatTemplate:
     now: datetime = field(default_factory=datetime.now, compare=False)  # A run that passes midnight keeps its date.
 
     def render(self, messages: list[Message], tools: list[Tool] | None, *, add_generation_prompt: bool) -> str:
+        """A conversation is changed only if the template rejects it as it is."""
+        try:
+            return self._render(messages, tools, add_generation_prompt)
+        except TemplateRefusal:
+            for form in stricter_forms(messages, tools):
+                with suppress(TemplateRefusal):
+                    return self._render(*form, add_generation_prompt)
+            raise
+
+    def _render(self, messages: list[Message], tools: list[Tool] | None, add_generation_prompt: bool) -> str:
         template = _compile(self.source)
         try:
             return template.render(

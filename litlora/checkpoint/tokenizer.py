@@ -68,20 +68,29 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
+    def opening(self, text: str) -> list[int]:
+        """What precedes the tokens of plain text. Joined as a string, BOS would change how the first word is split."""
+        return [] if text.startswith(self.bos) else self.encode(self.bos)
+
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(map(int, ids)), skip_special_tokens=False)
 
     def encode_prompt(self, prompt: str | list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
         """The tokens after which the model answers. A string is one user turn."""
-        template = self.template or self.style_template("text")
         messages = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        if self.template is None or self.template.source == self.style_template("text").source:
+            text = "\n\n".join(message["content"] for message in messages)
+            return self.opening(text) + self.encode(text)
         try:
-            return self.encode(template.render(messages, read_tools(tools), add_generation_prompt=True))
+            return self.encode(self.template.render(messages, read_tools(tools), add_generation_prompt=True))
         except TemplateRefusal as refusal:
             raise DataError(f"The chat template {refusal}. Change the prompt to suit it.") from None
 
     def style_template(self, style: Style) -> ChatTemplate:
-        return ChatTemplate(with_defaults(style_source(style), {"add_bos": self.adds_bos}), self.special_tokens)
+        variables = {"add_bos": self.adds_bos}
+        if style == "text" and self.encode(self.bos + "a") != self.opening("a") + self.encode("a"):
+            variables["space_after_bos"] = True
+        return ChatTemplate(with_defaults(style_source(style), variables), self.special_tokens)
 
     def with_eos(self, token: int) -> "Tokenizer":
         special_tokens = self.special_tokens | {"eos_token": self.decode([token])}

@@ -22,6 +22,13 @@ HISTOGRAM_BARS, HISTOGRAM_WIDTH = 10, 40
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+class Report(dict[str, Any]):
+    """Has a short repr, since a notebook prints the value of a cell's last line."""
+
+    def __repr__(self) -> str:
+        return f"<inspect_data report on {count_of(self['rows'])}: a dict with the keys {', '.join(self)}>"
+
+
 def inspect_data(
     checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, json: bool = False, **options: Any
 ) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def inspect_data(
         json: Print the returned dict as JSON, in place of the overview.
     """
     data = read_inputs(*parse_options(checkpoint_dir, config, options)).data
-    report = describe(data)
+    report = Report(describe(data))
     if json:
         print(dumps(report))
         return report

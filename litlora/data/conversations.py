@@ -1,12 +1,25 @@
 """A row's fields to what it says: a conversation or a document."""
 
+import re
 from typing import Any, NamedTuple
 
 from litlora.checkpoint.json_text import parse_json
-from litlora.checkpoint.messages import Message, Tool, as_text, is_turn_list, read_messages, read_tools
+from litlora.checkpoint.messages import (
+    Message,
+    Tool,
+    as_text,
+    is_turn,
+    is_turn_list,
+    join_texts,
+    read_messages,
+    read_text,
+    read_tools,
+)
 from litlora.data.layouts import Layout
 from litlora.errors import DataError
 from litlora.options.data import DataOptions
+
+_OPENING_LABEL = re.compile(r"[^\n:]{1,30}:")
 
 
 class NothingToTrain(Exception):
@@ -16,6 +29,13 @@ class NothingToTrain(Exception):
 class Document(NamedTuple):
     text: str
     answer_start: int  # 0 without a response marker.
+    earlier_answers: int = 0  # The markers before the last.
+
+    @property
+    def ends_in_a_prompt(self) -> bool:
+        """Whether the label that opens the text, such as `### Human:`, comes again in the answer."""
+        label = _OPENING_LABEL.match(self.text, 0, self.answer_start)
+        return label is not None and label[0] in self.text[self.answer_start :]
 
 
 class Conversation(NamedTuple):
@@ -36,17 +56,20 @@ def is_empty(value: Any) -> bool:
 
 def read_content(fields: dict[str, Any], layout: Layout, options: DataOptions) -> Conversation | Document:
     if layout.text is not None:
-        return _document(fields[layout.text], options.response_marker)
-    extras = {part: fields[name] for part, name in layout.extra_fields.items() if not is_empty(fields[name])}
+        return _document(fields.get(layout.text), options.response_marker)
+    extras = {part: fields[name] for part, name in layout.extra_fields.items() if not is_empty(fields.get(name))}
     if layout.messages is not None:
-        messages = _conversation_turns(fields, layout.messages)
+        messages = conversation_turns(fields, layout.messages)
+        if layout.response is not None:
+            answer = _answer_turns(fields.get(layout.response), None)
+            messages = read_messages(answer if _repeats(answer, messages) else [*messages, *answer])
     else:
         messages = read_messages(_pair_turns(fields, layout, extras))
-    if system := as_text(extras.get("system")):
+    if system := read_text(extras.get("system")):
         if not messages or messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         elif system not in messages[0]["content"]:
-            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+            messages[0]["content"] = join_texts([system, messages[0]["content"]], "\n\n")
     if not options.keep_reasoning:
         for message in messages:
             message.pop("reasoning_content", None)
@@ -74,16 +97,17 @@ def _document(value: Any, marker: str | None) -> Document:
     if marker is None:
         return Document(text, 0)
     # A shell passes "\n" on as two characters.
-    before, found, answer = text.rpartition(marker if marker in text else marker.replace("\\n", "\n"))
+    written = marker if marker in text else marker.replace("\\n", "\n")
+    before, found, answer = text.rpartition(written)
     if not found:
         raise NothingToTrain(f"the response marker {marker!r} is not in the text")
     if is_empty(answer):
         raise NothingToTrain("nothing follows the response marker")
-    return Document(text, len(before) + len(found))
+    return Document(text, len(before) + len(found), before.count(written))
 
 
-def _conversation_turns(fields: dict[str, Any], name: str) -> list[Message]:
-    if is_empty(turns := fields[name]):
+def conversation_turns(fields: dict[str, Any], name: str) -> list[Message]:
+    if is_empty(turns := fields.get(name)):
         return []
     if isinstance(turns, str) and not turns.lstrip().startswith("["):
         raise DataError(
@@ -96,23 +120,37 @@ def _conversation_turns(fields: dict[str, Any], name: str) -> list[Message]:
 def _pair_turns(fields: dict[str, Any], layout: Layout, extras: dict[str, Any]) -> list[Any]:
     """Either side may itself be a list of turns, as in TRL's conversational and preference files."""
     assert layout.response is not None
-    parts = [fields[name] for name in layout.prompt if not is_empty(fields[name])]
-    response = fields[layout.response]
-    if is_turn_list(response):
-        answer = read_messages(response)
-        if answer[0]["role"] != "assistant":  # It repeats the prompt.
-            return answer
-    else:
-        answer = [{"role": "assistant", "content": as_text(response), "reasoning": extras.get("reasoning")}]
+    parts = [_listed(fields[name]) for name in layout.prompt if not is_empty(fields.get(name))]
+    answer = _answer_turns(fields.get(layout.response), extras.get("reasoning"))
+    turns = read_messages(parts[0]) if len(parts) == 1 and is_turn_list(parts[0]) else []
+    if _repeats(answer, turns):
+        return answer
     if not parts:
         raise NothingToTrain("the prompt is empty")
-    if len(parts) == 1 and is_turn_list(parts[0]):
-        prompt = [message | {"weight": 0} for message in read_messages(parts[0])]
+    if turns:
+        prompt = [message | {"weight": 0} for message in turns]
     elif any(map(is_turn_list, parts)):
         raise DataError(f"Can't join turns and text from {layout.prompt}. Choose with --data.prompt_field '[NAME]'.")
     else:
-        prompt = [{"role": "user", "content": "\n\n".join(map(as_text, parts))}]
+        prompt = [{"role": "user", "content": join_texts(list(map(read_text, parts)), "\n\n")}]
     return [*_history_turns(extras.get("history", [])), *prompt, *answer]
+
+
+def _repeats(answer: list[Message], prompt: list[Message]) -> bool:
+    """Preference files often give the whole conversation as the answer. `prompt` is empty unless it has turns."""
+    if answer[0]["role"] == "assistant":
+        return False
+    return not prompt or any(message["content"] == prompt[-1]["content"] for message in answer)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, dict) and is_turn(value) else value
+
+
+def _answer_turns(response: Any, reasoning: Any) -> list[Message]:
+    if is_turn_list(response := _listed(response)):
+        return read_messages(response)
+    return [{"role": "assistant", "content": read_text(response), "reasoning": reasoning}]
 
 
 def _history_turns(history: Any) -> list[Any]:

@@ -1,22 +1,26 @@
 """One split of the user's data, from its rows to its examples."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
+from litlora.checkpoint.messages import JsonText
 from litlora.checkpoint.template import TemplateRefusal
-from litlora.data.conversations import Conversation, Document, NothingToTrain, is_empty, read_content
-from litlora.data.layouts import Layout, Recognizer
+from litlora.data.conversations import Conversation, Document, NothingToTrain, read_content
+from litlora.data.layouts import Recognizer
 from litlora.data.ledger import Ledger, count_of, first_rows
 from litlora.data.python_rows import IN_MEMORY, read_python_rows, records_of
 from litlora.data.readers import progress_bar, read_file
+from litlora.data.row_layouts import UNDESIRABLE, RowLayouts
 from litlora.data.rows import LayoutTest, Row
 from litlora.data.samples import Rendered, Renderer
 from litlora.data.store import TracedExamples
 from litlora.data.tokens import tokenize
 from litlora.errors import DataError
 from litlora.options.data import DataOptions
+
+LOOK_AHEAD_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -47,23 +51,18 @@ class Dataset:
     def tokenize(self, renderer: Renderer) -> tuple[TracedExamples, Ledger]:
         ledger = Ledger(self.name)
         examples = tokenize(self._render(renderer, ledger), renderer.tokenizer, renderer.max_length, ledger)
-        if not ledger.rows:
-            raise DataError(f"There are no rows in {self.name}. Check that the data was exported in full.")
-        if ledger.refused:
-            raise DataError(_explain_refusals(ledger))
-        if 2 * ledger.skipped_count > ledger.rows:
-            raise DataError(
-                f"{ledger.skipped_count:,} of the {count_of(ledger.rows)} in {self.name} would be lost. "
-                f"{' '.join(ledger.skip_notes())} Mend those rows, or change the option that is named."
-            )
+        _check_losses(ledger)
         return examples, ledger
 
     def _contents(self, ledger: Ledger) -> Iterator[tuple[Row, Conversation | Document]]:
         recognizer = Recognizer(self.options)
-        for row in self.read_rows(recognizer.is_layout):
+        rows = iter(self.read_rows(recognizer.is_layout))
+        first = list(islice(rows, LOOK_AHEAD_ROWS))
+        layouts = RowLayouts(recognizer, (row.fields for row in first))
+        for row in chain(first, rows):
             ledger.rows += 1
             try:
-                layout = _layout_of(row, recognizer)
+                layout = layouts.layout_of(row.fields)
                 ledger.layouts[layout] += 1
                 if len(ledger.columns) < 30:
                     ledger.columns |= dict.fromkeys(row.fields)
@@ -84,25 +83,46 @@ class Dataset:
                     ledger.refused[str(refusal)].append(ledger.rows)
                     ledger.first_refused = ledger.first_refused or row.place
                 continue
-            if isinstance(content, Conversation):
-                if content.messages[0]["role"] == "assistant":
-                    ledger.remarks["the assistant speaks first, and that turn is only context"].append(ledger.rows)
-                if content.answers[-1] < len(content.messages) - 1:
-                    ledger.remarks["the turns after the last answer are left out"].append(ledger.rows)
+            for remark in _remarks(content):
+                ledger.remarks[remark].append(ledger.rows)
+            if isinstance(content, Document):
+                ledger.earlier_answers += content.earlier_answers
             if not ledger.refused:  # After a refusal, the rest is read only to count them.
                 yield ledger.rows, rendered
 
 
-def _layout_of(row: Row, recognizer: Recognizer) -> Layout:
-    if all(map(is_empty, row.fields.values())):
-        raise NothingToTrain("the row is empty")
-    layout = recognizer.layout_of(tuple(row.fields))
-    if all(is_empty(row.fields[name]) for name in layout.main_fields):
-        # A table that joins two layouts gives each row the other's columns as nulls.
-        filled = tuple(name for name, value in row.fields.items() if not is_empty(value))
-        with suppress(DataError):
-            return recognizer.layout_of(filled)
-    return layout
+def _remarks(content: Conversation | Document) -> Iterator[str]:
+    if isinstance(content, Document):
+        if content.earlier_answers:
+            yield "the response marker occurs more than once, and only the last answer is trained"
+        if content.ends_in_a_prompt:
+            yield "another prompt seems to follow the last response marker, and is trained as part of the answer"
+        return
+    if content.messages[0]["role"] == "assistant":
+        yield "the assistant speaks first, and that turn is only context"
+    if content.answers[-1] < len(content.messages) - 1:
+        yield "the turns after the last answer are left out"
+    if any(JsonText in map(type, message.values()) for message in content.messages if message["role"] != "tool"):
+        yield "a list or object stands where text is expected, and is written as JSON"
+
+
+def _check_losses(ledger: Ledger) -> None:
+    if not ledger.rows:
+        raise DataError(f"There are no rows in {ledger.name}. Check that the data was exported in full.")
+    if ledger.refused:
+        raise DataError(_explain_refusals(ledger))
+    kept = ledger.rows - ledger.skipped_count
+    if not kept or ledger.skipped_count - len(ledger.skipped.get(UNDESIRABLE, ())) > kept:
+        raise DataError(
+            f"{ledger.skipped_count:,} of the {count_of(ledger.rows)} in {ledger.name} would be lost. "
+            f"{' '.join(ledger.skip_notes())} Mend those rows, or change the option that is named."
+        )
+    if ledger.earlier_answers > kept:
+        raise DataError(
+            f"{ledger.earlier_answers:,} of the {ledger.earlier_answers + kept:,} answers in {ledger.name} would be "
+            "lost, since only what follows a row's last --data.response_marker is trained. Give each answer a row "
+            "of its own, put the turns in `messages`, or remove the option to train on every token."
+        )
 
 
 def _explain_refusals(ledger: Ledger) -> str:

@@ -1,107 +1,74 @@
 """JSON Lines and JSON arrays, read a row at a time so that a file of any size fits in memory."""
 
-import json
-import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from litlora.checkpoint.json_text import TOO_DEEP, check_json
-from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, LayoutTest, Row, check_utf8
+from litlora.checkpoint.messages import is_turn, is_turn_list
+from litlora.data.json_cursor import Cursor, TooLarge
+from litlora.data.rows import LayoutTest, Row, as_fields, transposed
 from litlora.errors import DataError
 
-CHUNK_CHARACTERS = 1 << 20
 WRAPPERS = {"data", "rows", "records", "examples", "instances", "items"}
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
-_DECODER = json.JSONDecoder()
 
 
 def read_json_rows(file: TextIO, name: str, is_layout: LayoutTest) -> Iterator[Row]:
     """The content decides between the two forms, since `.json` and `.jsonl` are used for both."""
-    cursor = _Cursor(file, name)
-    in_array = False
+    cursor = Cursor(file, name)
+    first = True
     while character := cursor.next_character():
-        if character == ("]" if in_array else "["):
-            in_array = not in_array
-            cursor.advance(cursor.position + 1)
-        elif in_array:
-            yield cursor.read_row()
+        if character == "[" and not is_turn(cursor.first_item()):
+            yield from _read_array(cursor)
         else:
-            yield from _unwrap(cursor.read_row(), is_layout)
-    if in_array:
-        raise DataError(f"{cursor.place}: The file ends before its closing `]`. Export or download it again.")
-
-
-def _unwrap(row: Row, is_layout: LayoutTest) -> list[Row]:
-    """Some exports put the rows in an object, as in {"version": 1, "data": [...]}."""
-    if WRAPPERS.isdisjoint(row.fields):
-        return [row]
-    lists = {name: value for name, value in row.fields.items() if isinstance(value, list)}
-    if len(lists) == 1 and not is_layout(tuple(row.fields)):
-        ((name, items),) = lists.items()
-        if name in WRAPPERS and all(isinstance(item, dict) for item in items):
-            return [Row(f"{row.place}, item {number}", item) for number, item in enumerate(items, start=1)]
-    return [row]
-
-
-class _Cursor:
-    def __init__(self, file: TextIO, name: str) -> None:
-        self.file, self.name = file, name
-        self.text, self.position, self.line = "", 0, 1
-
-    @property
-    def place(self) -> str:
-        return f"{self.name}, line {self.line}"
-
-    def advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def next_character(self) -> str:
-        """Skip to the next thing that isn't a separator. Empty at the end of the file."""
-        while True:
-            gap = _BETWEEN_ROWS.match(self.text, self.position)
-            self.advance(gap.end() if gap else self.position)
-            if self.position < len(self.text) or not self._read_more():
-                return self.text[self.position : self.position + 1]
-
-    def read_row(self) -> Row:
-        place = self.place
-        fields, end = self._decode()
-        try:
-            if end - self.position > MAX_ROW_CHARACTERS:
-                raise DataError(TOO_LARGE)
-            check_json(fields, self.text[self.position : end])
-            if not isinstance(fields, dict):
-                raise DataError(f'A row should be a JSON object such as {{"text": "..."}}, not {fields!r:.60}.')
-        except DataError as error:
-            raise DataError(f"{place}: {error}") from None
-        self.advance(end)
-        return Row(place, fields)
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
             try:
-                return _DECODER.raw_decode(self.text, self.position)
-            except RecursionError:
-                raise DataError(f"{self.place}: {TOO_DEEP}") from None
-            except json.JSONDecodeError as error:
-                # A row that is only cut short by the chunk fails in its last few characters, or in an open string.
-                cut_short = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated string")
-                if cut_short and len(self.text) - self.position > MAX_ROW_CHARACTERS:
-                    raise DataError(f"{self.place}: {TOO_LARGE}") from None
-                if not (cut_short and self._read_more()):
-                    line = self.line + self.text.count("\n", self.position, error.pos)
-                    raise DataError(
-                        f"{self.place}: The row that starts here is not valid JSON ({error.msg.removesuffix(' at')} at "
-                        f"line {line}, before {self.text[error.pos : error.pos + 20]!r}). Mend or remove it."
-                    ) from None
-            except ValueError as error:  # An integer with thousands of digits.
-                raise DataError(f"{self.place}: {error}. Put the number in quotes.") from None
+                row = _row(cursor.place, cursor.read_value())
+            except TooLarge:
+                if character != "{":
+                    raise
+                yield from _read_large_wrapper(cursor)
+            else:
+                yield from _unwrap(row, is_layout, alone=first and not cursor.next_character())
+        first = False
 
-    def _read_more(self) -> bool:
-        rest = self.text[self.position :]
-        # Doubling keeps the repeated attempts at a long row linear in its length.
-        chunk = self.file.read(max(CHUNK_CHARACTERS, len(rest)))
-        if chunk:
-            self.text, self.position = rest + check_utf8(chunk, self.name, self.line + rest.count("\n")), 0
-        return bool(chunk)
+
+def _row(place: str, value: Any) -> Row:
+    if not isinstance(fields := as_fields(value), dict):
+        raise DataError(f'{place}: A row should be a JSON object such as {{"text": "..."}}, not {value!r:.60}.')
+    return Row(place, fields)
+
+
+def _read_array(cursor: Cursor) -> Iterator[Row]:
+    for _ in cursor.members("]"):
+        yield _row(cursor.place, cursor.read_value())
+
+
+def _is_row(item: Any) -> bool:
+    return isinstance(as_fields(item), dict) and not is_turn_list([item])
+
+
+def _unwrap(row: Row, is_layout: LayoutTest, alone: bool) -> list[Row]:
+    """An object can be a whole table: {"version": 1, "data": [...]}, or a list of values for each column."""
+    if not alone and WRAPPERS.isdisjoint(row.fields):
+        return [row]
+    lists = [value for value in row.fields.values() if isinstance(value, list) and value and _is_row(value[0])]
+    named = is_layout(tuple(row.fields))
+    if len(lists) == 1 and (len(row.fields) == 1 or not named):
+        items = lists[0]
+    elif not (alone and named and (items := transposed(row.fields))):
+        return [row]
+    return [_row(f"{row.place}, item {number}", item) for number, item in enumerate(items, start=1)]
+
+
+def _read_large_wrapper(cursor: Cursor) -> Iterator[Row]:
+    """An object too large to be a row is read if it has one list of rows."""
+    refusal, found = TooLarge(cursor.place), False
+    for _ in cursor.members("}"):
+        cursor.read_key()
+        if cursor.next_character() == "[" and _is_row(cursor.first_item()):
+            if found:
+                raise DataError(f"{cursor.place}: A second list of rows starts here. Save each in its own file.")
+            found = True
+            yield from _read_array(cursor)
+        else:
+            cursor.read_value()
+    if not found:
+        raise refusal

@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
+from litlora.checkpoint.messages import ROLE_KEYS
 from litlora.errors import DataError
 from litlora.options.data import DataOptions
 
@@ -28,6 +30,11 @@ SOURCE = _names("source src sourcetext")  # Usually says where a row came from, 
 CHOSEN = _names("chosen")
 TEXT = _names("text txt content document")
 LABEL = _names("label labels summary answers")  # Beside `text`, these suggest that the text is a prompt.
+ROLE = frozenset(ROLE_KEYS)  # Beside `text`, these suggest that the row is one turn of a conversation.
+LETTERS = _names("a b c d e")  # With a `b` among the fields, these are the choices of a question.
+# Beside a prompt, these are probably needed to answer it.
+MATERIAL = TEXT | _names("article paragraph choices options endings")
+MATERIAL |= {word + mark for word in ("option", "choice", "op") for mark in "abcde012345"}
 EXTRAS = {
     "system": _names("system sys systemprompt systemmessage systeminstruction"),
     "tools": _names("tools functions"),
@@ -42,7 +49,7 @@ class AmbiguousLayout(DataError):
 
 @dataclass(frozen=True)
 class Layout:
-    """Field names as the file spells them. One of `text`, `messages` and `response` is set."""
+    """Field names as the file spells them. One of `text`, `messages` and `prompt` is set."""
 
     text: str | None = None
     messages: str | None = None
@@ -52,6 +59,10 @@ class Layout:
     tools: str | None = None
     reasoning: str | None = None
     history: str | None = None
+    # Fields whose part depends on what a row holds.
+    label: str | None = None
+    replies: tuple[str, ...] = ()
+    material: tuple[str, ...] = ()
 
     @property
     def main_fields(self) -> list[str]:
@@ -66,6 +77,7 @@ class Layout:
             return f"plain text in {self.text!r}"
         if self.messages is not None:
             main = f"conversations in {self.messages!r}"
+            main += f", last answers in {self.response!r}" if self.response else ""
         else:
             main = f"prompts in {' + '.join(map(repr, self.prompt))}, answers in {self.response!r}"
         return ", ".join([main, *(f"{part} in {name!r}" for part, name in self.extra_fields.items())])
@@ -92,11 +104,17 @@ class Recognizer:
         pair_is_named = options.prompt_field or options.response_field
         if not pair_is_named and (messages := fields.one(MESSAGES, "messages_field")):
             return self._conversation(fields, messages)
-        if not pair_is_named and options.response_marker and (text := fields.one(TEXT, "text_field")):
+        is_turn = fields.among(ROLE)
+        if not (pair_is_named or is_turn) and options.response_marker and (text := fields.one(TEXT, "text_field")):
             return Layout(text=text)
         if pair := self._pair(fields):
             return pair
         text = None if pair_is_named else fields.one(TEXT, "text_field")
+        if text and is_turn:
+            raise AmbiguousLayout(
+                f"The fields {fields} look like one turn of a conversation. Put each conversation's turns in one "
+                f"row, as a list in `messages`, or train on the bare text with --data.text_field {text}."
+            )
         if text and not fields.among(PROMPT | RESPONSE | INPUT | LABEL):
             return Layout(text=text)
         raise (AmbiguousLayout if text else DataError)(
@@ -104,18 +122,26 @@ class Recognizer:
             "--data.prompt_field and --data.response_field, or with --data.messages_field or --data.text_field."
         )
 
-    def _conversation(self, fields: "_Fields", messages: str) -> Layout:
-        return Layout(messages=messages, system=fields.extra("system"), tools=fields.extra("tools"))
+    def _conversation(self, fields: "_Fields", messages: str, response: str | None = None) -> Layout:
+        return Layout(
+            messages=messages,
+            response=response,
+            system=fields.extra("system"),
+            tools=fields.extra("tools"),
+            label=fields.label,
+            replies=() if response else tuple(fields.among(RESPONSE) or fields.among(CHOSEN)),
+        )
 
     def _pair(self, fields: "_Fields") -> Layout | None:
         """Fields that the user names are taken first, so that they can't be recognised as something else."""
         named = self.options.prompt_field or []
         prompt = [fields.named(name, "prompt_field") for name in ([named] if isinstance(named, str) else named)]
+        letters = LETTERS if fields.among(_names("b")) else frozenset()
         response: str | None
         if self.options.response_field:
             response = fields.named(self.options.response_field, "response_field")
         else:
-            response = fields.one(RESPONSE, "response_field") or fields.one(CHOSEN, "response_field")
+            response = fields.one(RESPONSE - letters, "response_field") or fields.one(CHOSEN, "response_field")
         if response is None:
             return None
         for names in (PROMPT, INPUT, CONTEXT, SOURCE):
@@ -123,10 +149,13 @@ class Recognizer:
             if not prompt and not (names is SOURCE and fields.among(TEXT)):
                 prompt = [found] if (found := fields.one(names, "prompt_field")) else []
         if not prompt:
-            return None
+            messages = fields.one(MESSAGES, "prompt_field")
+            return self._conversation(fields, messages, response) if messages else None
         if isinstance(named, str) or not named:
             prompt += fields.among(INPUT) + fields.among(CONTEXT)
-        return Layout(prompt=tuple(prompt), response=response, **{part: fields.extra(part) for part in EXTRAS})
+        material = () if named else tuple(fields.among(MATERIAL | letters))
+        extras: dict[str, Any] = {part: fields.extra(part) for part in EXTRAS}
+        return Layout(prompt=tuple(prompt), response=response, label=fields.label, material=material, **extras)
 
 
 class _Fields:
@@ -138,6 +167,10 @@ class _Fields:
 
     def __str__(self) -> str:
         return ", ".join(f"{column!r:.40}" for column in self.columns[:30]) or "(none)"
+
+    @property
+    def label(self) -> str | None:
+        return next(iter(self.among(_names("label"))), None)
 
     def among(self, names: frozenset[str]) -> list[str]:
         return [column for column, simple in self.free.items() if simple in names]

@@ -28,6 +28,7 @@ class Ledger:
     remarks: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     refused: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     first_refused: str | None = None  # Its file and line.
+    earlier_answers: int = 0  # In text rows, those before the last response marker.
 
     @property
     def skipped_count(self) -> int:

@@ -15,7 +15,7 @@ from litlora.data.samples import Renderer
 from litlora.data.sources import find_files
 from litlora.data.split import hold_out
 from litlora.data.store import TracedExamples
-from litlora.data.untrained import ReadEmbedding, replace_untrained
+from litlora.data.untrained import ReadEmbedding, check_template
 from litlora.errors import OptionError
 from litlora.options.data import DataOptions
 
@@ -23,6 +23,10 @@ DEMO = Path(__file__).with_name("demo.jsonl")
 _UNTRAINED = (
     ", because the model never learned the chat template's tokens {}, and adapters on its layers can't teach them. "
     "To keep the template, start from the model's instruct version or set --data.prompt_style template"
+)
+_PARTLY_UNTRAINED = (
+    "The model never learned the chat template's tokens {}, which some rows use, and adapters on its layers can't "
+    "teach them. The template is kept, since a plain exchange has none of them. --data.prompt_style plain avoids them."
 )
 
 
@@ -66,24 +70,27 @@ def prepare(
         raise OptionError(f"--train.max_seq_length is {max_seq_length}, but an example needs at least 2 tokens.")
     datasets, notes = _find_datasets(options, rows, access_token)
 
-    def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, why: str = "") -> tuple[PreparedData, set[int]]:
+    def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, why: str = "") -> tuple[PreparedData, Renderer]:
         """Without a template, one of our own styles is used."""
         name = options.chat_template or "the model's chat template"
         if template is None:
             style = own_style(options, datasets)
             template, name = tokenizer.style_template(style), STYLE_NAMES[style]
         renderer = Renderer(template, tokenizer, max_seq_length, options.mask_prompt)
-        return _tokenize(datasets, renderer, notes, f"Prompts use {name}{why}."), renderer.template_ids
+        return _tokenize(datasets, renderer, notes, f"Prompts use {name}{why}."), renderer
 
     template, automatic = given_template(options, tokenizer), options.prompt_style == "auto"
-    data, template_ids = tokenize(
+    data, renderer = tokenize(
         tokenizer, template, ", as the model has no template" if automatic and not template else ""
     )
     if automatic and template and read_embedding:
-        untrained, tokenizer = replace_untrained(template_ids, tokenizer, read_embedding)
-        if untrained:
+        untrained, fallback = check_template(renderer.template_ids, renderer.exchange_ids, tokenizer, read_embedding)
+        tokens = [tokenizer.decode([token]) for token in sorted(untrained)]
+        if fallback:
             del data  # Or both sets of tokens would be in memory at once.
-            data, _ = tokenize(tokenizer, None, _UNTRAINED.format([tokenizer.decode([i]) for i in sorted(untrained)]))
+            data, _ = tokenize(fallback, None, _UNTRAINED.format(tokens))
+        elif untrained:
+            data.notes.append(_PARTLY_UNTRAINED.format(tokens))
     return _with_validation(data, options, seed)
 
 
@@ -101,7 +108,7 @@ def _find_datasets(
         splits = find_files(options.path, "train", access_token)
         train, val_files = Dataset.of_files(splits.train, options), splits.val
         if splits.unused:
-            notes.append(f"Left out {count_of(len(splits.unused), 'file')} of other splits: {splits.unused[:5]}.")
+            notes.append(f"Left out {count_of(len(splits.unused), 'file')} by name: {splits.unused[:5]}.")
     if options.val_split_fraction == 0:
         return [train], notes
     if options.val_path is not None:

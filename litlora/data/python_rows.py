@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from litlora.checkpoint.json_text import TOO_DEEP, parse_json
-from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row
+from litlora.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, as_fields, transposed
 from litlora.errors import DataError
 
 IN_MEMORY = "The data"
+_ACCEPTED = "Pass a list of dicts, a dict of columns, a pandas frame or a `datasets.Dataset`."
 
 
 def write_rows(rows: object, path: Path) -> None:
-    """Write a list of dicts, a pandas frame or a `datasets.Dataset` as JSON Lines that give the same examples."""
+    """Write any data that `records_of` takes as JSON Lines that give the same examples."""
     with path.open("w", encoding="utf-8") as file:
         for row in read_python_rows(records_of(rows), IN_MEMORY):
             file.write(json.dumps(row.fields, ensure_ascii=False) + "\n")
@@ -23,12 +24,24 @@ def records_of(rows: Any) -> Iterable[Any]:
     if hasattr(rows, "itertuples"):
         records = rows.itertuples(index=False, name=None)
         return (dict(zip(map(str, rows.columns), record, strict=True)) for record in records)
-    if isinstance(rows, Mapping | Iterator | str) or not isinstance(rows, Iterable):
-        raise DataError(
-            f"The data is a {type(rows).__name__}. Pass a list of dicts, a pandas frame or one `datasets.Dataset`, "
-            'such as `dataset["train"]`.'
-        )
-    return map(without_nulls, rows) if hasattr(rows, "features") else rows
+    if isinstance(rows, Mapping):
+        return _records_of_columns(rows)
+    if isinstance(rows, Iterator | str) or not isinstance(rows, Iterable):
+        raise DataError(f"The data is a {type(rows).__name__}. {_ACCEPTED}")
+    # Under another format, a `datasets.Dataset` yields a frame or tensors for each row.
+    return map(without_nulls, rows.with_format(None)) if hasattr(rows, "with_format") else rows
+
+
+def _records_of_columns(data: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if "train" in data or any(hasattr(value, "with_format") for value in data.values()):
+        raise DataError(f"The data holds the splits {list(data)}. Pass one, such as `data[{next(iter(data))!r}]`.")
+    columns = {
+        name: list(column) if isinstance(column, Iterable) and not isinstance(column, str | dict) else column
+        for name, column in data.items()
+    }
+    if not (records := transposed(columns)):
+        raise DataError(f"The data is a dict, but {list(data)!r:.200} are not columns of one length. {_ACCEPTED}")
+    return records
 
 
 def without_nulls(record: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +56,7 @@ def without_nulls(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_python_rows(records: Iterable[Any], name: str) -> Iterator[Row]:
-    for number, record in enumerate(records, start=1):
+    for number, record in enumerate(map(as_fields, records), start=1):
         place = f"{name}, row {number}"
         try:
             if not isinstance(record, Mapping):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from litlora.checkpoint.messages import Message
 from litlora.checkpoint.template import ChatTemplate, TemplateRefusal
 from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.data.answers import AnswerTrimmer
 from litlora.data.conversations import Conversation, Document
 from litlora.data.turns import TurnRenderer
 
@@ -24,31 +25,42 @@ class Rendered(NamedTuple):
     samples: list[Sample]
     prompt: str | None  # What the first answer answers. None for plain text, whose samples are its pieces.
     whole: bool = True  # False if later turns were left out.
+    opening: tuple[int, ...] = ()  # The tokens before the first sample's text.
 
 
 class Renderer:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, max_length: int, mask_prompt: bool) -> None:
         self.tokenizer, self.max_length, self.mask_prompt = tokenizer, max_length, mask_prompt
         self.turns = TurnRenderer(template, tokenizer)
+        self._trimmer = AnswerTrimmer(template, tokenizer)
         self.template_ids: set[int] = set()  # The added tokens that the template, not the data, has written.
         self._stops = tuple(filter(None, map(tokenizer.backend.id_to_token, tokenizer.stop_ids)))
         self._dropped: dict[tuple[Any, ...], str | None] = {}
+
+    @property
+    def exchange_ids(self) -> set[int]:
+        """Those of `template_ids` that even a plain exchange has."""
+        try:
+            return self.template_ids & self.turns.added_ids("".join(self.turns.exchange("Yes")))
+        except TemplateRefusal:
+            return self.template_ids
 
     def render(self, content: Conversation | Document) -> Rendered:
         return self._document(content) if isinstance(content, Document) else self._conversation(content)
 
     def _document(self, document: Document) -> Rendered:
-        bos = "" if document.text.startswith(self.tokenizer.bos) else self.tokenizer.bos
+        opening = tuple(self.tokenizer.opening(document.text))
         eos = "" if document.text.rstrip().endswith(self._stops) else self.tokenizer.eos
-        text = bos + document.text + eos
+        text = document.text + eos
         if not document.answer_start:
-            return Rendered([Sample(piece, [(0, len(piece))]) for piece in _pieces(text)], None)
-        spans = [(len(bos) + document.answer_start, len(text if eos else text.rstrip()))]
-        return Rendered([Sample(self._clip(text), spans)], document.text[: document.answer_start])
+            return Rendered([Sample(piece, [(0, len(piece))]) for piece in _pieces(text)], None, opening=opening)
+        spans = [(document.answer_start, len(text if eos else text.rstrip()))]
+        return Rendered([Sample(self._clip(text), spans)], text[: document.answer_start], opening=opening)
 
     def _conversation(self, conversation: Conversation) -> Rendered:
         messages, tools, answers = conversation
-        samples = self._samples(conversation, self.max_length)
+        messages = list(map(self._trimmer.trim, messages))
+        samples = self._samples(Conversation(messages, tools, answers), self.max_length)
         reached = answers[: sum(len(sample.spans) for sample in samples)]
         if reached:
             self._check_nothing_dropped(Conversation(messages[: reached[-1] + 1], tools, reached))

@@ -12,7 +12,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "devset", "eval"), "val"),
     **dict.fromkeys(("train", "training", "trainset"), "train"),
 }
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.|(dataset_infos?|dataset_dict|state)\.json$", re.IGNORECASE)
 _HUB_DATASET = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?")
 
 
@@ -49,12 +49,13 @@ def _looks_local(path: Path) -> bool:
 
 
 def _sort_into_splits(files: list[PurePath], name: str, wanted: str) -> tuple[dict[str, list[PurePath]], list[str]]:
-    files = sorted(file for file in files if _is_data(file))
+    readable = sorted(file for file in files if _is_readable(file))
+    files = [file for file in readable if not _NOT_DATA.match(file.name)]
     splits = {file: _split_of(file) for file in files}
-    if wanted not in splits.values():
-        # Among documents, "test results.txt" is a title rather than a split.
-        documents = all(format_of(file) == "text" for file in files)
-        splits = {file: wanted if documents or split is None else split for file, split in splits.items()}
+    if all(format_of(file) == "text" for file in files) and not _documents_are_split(splits, wanted):
+        splits = dict.fromkeys(files, wanted)
+    elif wanted not in splits.values():
+        splits = {file: split or wanted for file, split in splits.items()}
     chosen = {split: [file for file in files if splits[file] == split] for split in {wanted, "val"}}
     if not chosen[wanted]:
         found = _listed(files) if files else f"no file that ends in {', '.join(FORMATS)}"
@@ -67,12 +68,17 @@ def _sort_into_splits(files: list[PurePath], name: str, wanted: str) -> tuple[di
                 f"{name} holds data in several formats or folders: {_listed(members)}. "
                 f"Name the files, or the one folder as {name}/FOLDER."
             )
-    return chosen, [str(file) for file in files if splits[file] not in chosen]
+    return chosen, [str(file) for file in readable if splits.get(file) not in chosen]
 
 
-def _is_data(file: PurePath) -> bool:
-    hidden = any(part.startswith((".", "__")) for part in file.parts)
-    return format_of(file) is not None and not hidden and not _NOT_DATA.match(file.name)
+def _is_readable(file: PurePath) -> bool:
+    return format_of(file) is not None and not any(part.startswith((".", "__")) for part in file.parts)
+
+
+def _documents_are_split(splits: dict[PurePath, str | None], wanted: str) -> bool:
+    """Beside "intro.md", "training.md" is a title. "train.txt" and "train/" are not."""
+    names = {part.lower().partition(".")[0] for file in splits for part in file.parts} - {"training"}
+    return wanted in map(SPLIT_WORDS.get, names) or (wanted in splits.values() and None not in splits.values())
 
 
 def _split_of(file: PurePath) -> str | None:

@@ -24,9 +24,10 @@ def tokenize(
     store = ExampleStore()
     bos = tokenizer.encode(tokenizer.bos)
     limit = f"--train.max_seq_length {max_length}"
-    for number, (samples, prompt, whole), encodings in _encode(rows, tokenizer):
+    for number, (samples, prompt, whole, opening), encodings in _encode(rows, tokenizer):
         if prompt is None:
-            windows = list(_windows([token for piece in encodings for token in piece.ids], bos, max_length))
+            ids = [*opening, *(token for piece in encodings for token in piece.ids)]
+            windows = list(_windows(ids, bos, max_length))
             # Each window counts as a row, or a book would be a single update.
             for window in windows:
                 store.add_row(number, digest(array("i", window[0]).tobytes()), [window])
@@ -35,7 +36,7 @@ def tokenize(
             if not windows:
                 ledger.skipped["the text is a single token"].append(number)
             continue
-        masked = [_mask(sample, encoding) for sample, encoding in zip(samples, encodings, strict=True)]
+        masked = [_mask(sample, encoding, opening) for sample, encoding in zip(samples, encodings, strict=True)]
         fitted = [example for ids, ranges in masked if (example := _fit(ids, ranges, max_length))]
         if not fitted:
             too_long = f"the prompt leaves no room for an answer in {limit}"
@@ -81,14 +82,16 @@ def _batches(rows: Iterable[tuple[int, Rendered]]) -> Iterator[_Batch]:
     yield batch
 
 
-def _mask(sample: Sample, encoding: Encoding) -> tuple[list[int], Ranges]:
+def _mask(sample: Sample, encoding: Encoding, opening: tuple[int, ...]) -> tuple[list[int], Ranges]:
     """Every token that overlaps a span is trained, except an example's first, which nothing predicts."""
-    offsets = encoding.offsets
+    ids, offsets = encoding.ids, encoding.offsets
+    if opening:
+        ids, offsets = [*opening, *ids], [(0, 0)] * len(opening) + offsets
     ranges = [
         (bisect_right(offsets, start, lo=1, key=_END), bisect_left(offsets, end, key=_START))
         for start, end in sample.spans
     ]
-    return encoding.ids, ranges
+    return ids, ranges
 
 
 def _fit(ids: list[int], ranges: Ranges, max_length: int) -> tuple[list[int], Ranges] | None:

@@ -7,6 +7,7 @@ from litlora.checkpoint.messages import Message, Tool
 from litlora.checkpoint.template import ChatTemplate, TemplateRefusal
 from litlora.checkpoint.tokenizer import Tokenizer
 
+THINK = "think"  # The usual tag for reasoning, which some templates open and leave to the model to close.
 _PROBE = "litloraprobe"
 _OPEN_TAG = re.compile(r"<(\w+)>\s*$")
 _WORD = re.compile(r"\w+")
@@ -43,6 +44,10 @@ class TurnRenderer:
     def added_ids(self, text: str) -> set[int]:
         return {self._ids[token] for token in self._any_token.findall(text)}
 
+    def exchange(self, answer: str) -> Turn:
+        """The plainest conversation: one prompt and this answer."""
+        return self.render([{"role": "user", "content": "Hi"}], {"role": "assistant", "content": answer}, None)
+
     def render(self, history: list[Message], message: Message, tools: list[Tool] | None) -> Turn:
         prompt = self.template.render(history, tools, add_generation_prompt=True)
         whole = self._finished(history, message, tools)
@@ -67,7 +72,7 @@ class TurnRenderer:
     def _detach(self, prompt: str, history: list[Message], message: Message, tools: list[Tool] | None) -> str:
         """The turn's text, for a template whose finished conversation doesn't begin with its own prompt."""
         thought = ""
-        if (tag := _OPEN_TAG.search(prompt[-64:])) and f"</{tag[1]}>" in self.template.source:
+        if (tag := _OPEN_TAG.search(prompt[-64:])) and (tag[1] == THINK or f"</{tag[1]}>" in self.template.source):
             thought, message = _finish_thought(message, tag[1])
         before, _ = self._around_answer(history, tools)
         whole = self._finished(history, message, tools)

@@ -1,6 +1,7 @@
 """Noticing special tokens that a base model has in its vocabulary but never learned."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,17 @@ NEAR_ZERO = 0.01
 SAME_DIRECTION = 0.999
 
 
-def replace_untrained(
-    template_ids: set[int], tokenizer: Tokenizer, read_embedding: ReadEmbedding
-) -> tuple[set[int], Tokenizer]:
-    """The template's untrained tokens and, if there are any, the tokenizer with an EOS that the model can write."""
+class Untrained(NamedTuple):
+    ids: set[int]
+    fallback: Tokenizer | None  # If the template can't be kept, the tokenizer with an EOS that the model can write.
+
+
+def check_template(
+    template_ids: set[int], exchange_ids: set[int], tokenizer: Tokenizer, read_embedding: ReadEmbedding
+) -> Untrained:
+    """A template is worth keeping if the model knows the tokens of a plain exchange, whatever it lacks for tools."""
     if not template_ids:
-        return set(), tokenizer
+        return Untrained(set(), None)
     names = ("eos_token", "bos_token", "pad_token", "unk_token")
     named = [token for name in names for token in tokenizer.encode(tokenizer.special_tokens.get(name, ""))]
     # Later tokens are left alone: a tokenizer can have a few more than the embedding has rows.
@@ -28,9 +34,11 @@ def replace_untrained(
     untrained = _find_untrained(sorted({*template_ids, *endings, *others}), tokenizer, read_embedding)
     found = untrained & template_ids
     # A token that doubles as padding keeps a zero input row even in a model that has learned to write it.
-    if len(found) < 2 and found <= set(named):
-        return set(), tokenizer
-    return found, tokenizer.with_eos(next((token for token in endings if token not in untrained), endings[0]))
+    essential = found & exchange_ids
+    if len(essential) < 2 and essential <= set(named):
+        return Untrained(found - set(named), None)
+    eos = next((token for token in endings if token not in untrained), endings[0])
+    return Untrained(found, tokenizer.with_eos(eos))
 
 
 def _find_untrained(ids: list[int], tokenizer: Tokenizer, read_embedding: ReadEmbedding) -> set[int]:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from litlora.errors import OptionError
 
@@ -54,8 +54,8 @@ class DataOptions:
             raise OptionError(
                 f"--data.val_split_fraction is {self.val_split_fraction}. Use at least 0 and less than 1."
             )
-        if self.prompt_style not in get_args(PromptStyle):
-            raise OptionError(f"--data.prompt_style is {self.prompt_style!r}. Use one of {get_args(PromptStyle)}.")
+        if self.val_path is not None and self.val_split_fraction is not None:
+            raise OptionError("--data.val_path takes the place of --data.val_split_fraction. Give only one.")
         if self.chat_template and self.prompt_style in ("alpaca", "plain"):
             raise OptionError(f"--data.prompt_style {self.prompt_style} replaces --data.chat_template. Give only one.")
         if sum(map(bool, (self.prompt_field or self.response_field, self.messages_field, self.text_field))) > 1:

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import tokenizers
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from litlora.checkpoint.tokenizer import Tokenizer
@@ -46,6 +47,41 @@ def test_a_run_on_text_and_a_model_without_a_template_continue_the_string(tmp_pa
     assert Tokenizer.from_folder(tmp_path / "final").encode_prompt("Once") == expected
     assert AutoTokenizer.from_pretrained(tmp_path / "final").encode("Once") == expected
     assert write_tokenizer(tmp_path / "base", None, bos=bos).encode_prompt("Once") == expected
+
+
+@pytest.mark.parametrize("text", ["the end", " the end", "<end>the end"])
+@pytest.mark.parametrize("marker", [None, "the"])
+def test_text_begins_as_the_tokenizer_would_begin_it(tmp_path, text, marker):
+    tokenizer = write_tokenizer(tmp_path / "model", sentencepiece=True)
+    expected = tokenizers.Tokenizer.from_file(str(tmp_path / "model/tokenizer.json")).encode(text).ids
+    data = prepared(tokenizer, [{"text": text}], response_marker=marker)
+    assert token_lists(data.train) == [expected + tokenizer.encode("</s>")]
+    assert marker is None or data.train.tokens[data.train.trained].tolist() == tokenizer.encode(" end</s>")
+    data.tokenizer.save(tmp_path / "final")
+    assert Tokenizer.from_folder(tmp_path / "final").encode_prompt(text) == expected
+    if not text.startswith("<"):
+        theirs = AutoTokenizer.from_pretrained(tmp_path / "final")
+        assert theirs.apply_chat_template(chat(text)["messages"])["input_ids"] == expected
+
+
+@pytest.mark.parametrize("model_type", [None, "llama", "mistral"])
+def test_a_saved_llama_2_style_tokenizer_is_not_rebuilt(tmp_path, model_type):
+    write_tokenizer(tmp_path, sentencepiece=True, tokenizer_class="LlamaTokenizer", legacy=False)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.pre_tokenizer = None
+    backend.post_processor = backend.post_processor[1]  # Without the stand-in's byte-level step.
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    row = chat("the end", "the rest")
+    data = prepared(Tokenizer.from_folder(tmp_path), [row])
+    data.tokenizer.save(tmp_path / "final")
+    if model_type:  # As in a merged model's folder.
+        (tmp_path / "final/config.json").write_text(json.dumps({"model_type": model_type}))
+    rebuilt, saved = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path, tmp_path / "final"))
+    assert [saved.apply_chat_template(row["messages"])["input_ids"]] == token_lists(data.train)
+    assert [rebuilt.apply_chat_template(row["messages"])["input_ids"]] != token_lists(data.train)
+    assert saved.encode("the end") == backend.encode("the end").ids
 
 
 def test_the_stored_format(tmp_path):

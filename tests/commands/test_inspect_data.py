@@ -29,6 +29,7 @@ def test_the_overview(tied_llama, tmp_path, capsys):
     report = litlora.inspect_data(tied_llama, data=ROWS, **{"data.val_path": path})
     shown = capsys.readouterr().out
     assert report["validation"]["rows"] == 1
+    assert repr(report).startswith("<inspect_data report on 4 rows") and "Three" not in repr(report)
     assert "assistant\n[[3<|end|>]]" in shown
     assert "Training: 3 rows, 3 examples, 71 tokens, 6 of them trained" in shown
     assert [line.split()[-1] for line in shown.splitlines() if " | " in line] == ["2", "0", "1"]

@@ -12,7 +12,7 @@ import pandas
 import pytest
 
 from litlora.checkpoint.json_text import MAX_NESTING
-from litlora.data import json_rows, readers
+from litlora.data import json_cursor, json_rows, readers
 from litlora.data.python_rows import write_rows
 from litlora.data.rows import MAX_ROW_CHARACTERS
 from litlora.errors import DataError
@@ -45,13 +45,17 @@ SAVED = {
     "lines.json": LINES.rstrip("\n"),
     "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "named.json": json.dumps({"tags": ["a"], "questions": ROWS}),
+    "named_like_a_field.json": json.dumps({"conversations": ROWS}),
+    "pandas.json": pandas.DataFrame(ROWS).to_json(),
+    "columns.json": json.dumps(pandas.DataFrame(ROWS).to_dict("list")),
     "extra.jsonl": LINES.replace("}", ', "data": [{"text": "x"}]}'),
     "pretty.json": json.dumps(ROWS, indent=2),
     "pretty_rows.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "plain.csv": table(),
     "excel.csv": "\ufeffsep=;\r\n" + table(";").replace("\n", "\r\n") + ";\r\n;\r\n",
-    "titled.csv": "Answer\nExported, 2031\n\n" + table(header=(" Question ", "ANSWER")),
+    "titled.csv": "Answer\nExported 2031,\n\n" + table(header=(" Question ", "ANSWER")),
     "quoted.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined.csv": table() + "question,answer\n",
     "tabs.csv": table("\t"),
@@ -68,7 +72,7 @@ def test_a_file_as_people_save_it(tokenizer, tmp_path, name):
 
 @pytest.mark.parametrize("chunk", range(1, 40, 3))
 def test_json_rows_cross_chunks_anywhere(monkeypatch, chunk):
-    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(json_cursor, "CHUNK_CHARACTERS", chunk)
     rows = [{"a": [True, None, -1.5e10, float("-inf")], "b": '\U0001f642"\\' * index} for index in range(6)]
     found = list(json_rows.read_json_rows(io.StringIO("[\n" + ",\n".join(map(json.dumps, rows)) + "]"), "f", bool))
     assert found == [(f"f, line {line}", row) for line, row in enumerate(rows, start=2)]
@@ -85,6 +89,10 @@ BROKEN = {
     "scalar.jsonl": (GOOD + '"a"\n', "line 2: A row should be a JSON object"),
     "cut.json": ("[\n" + GOOD, "ends before its closing"),
     "keys.jsonl": (GOOD + '{"question": "a"}', "line 2: Can't tell .* 'question'"),
+    "misspelt.jsonl": ('{"q": "a", "a": "b"}\n{"q": "a", "anwser": "b"}', "line 2: Can't tell .* 'anwser'"),
+    "turns.jsonl": ('{"role": "user", "text": "a"}\n{"role": "assistant", "text": "b"}', "line 1: .*one turn"),
+    "labels.csv": ("review,sentiment\ngood,pos\ncontent,pos\nfine,pos\n", "line 2: .*'review', 'sentiment'"),
+    "inner.csv": ('mr,ref\nx,"y\n|q|a|\n|1|2|\n|3|4|\n|5|6|"\n', "'mr', 'ref'"),
     "latin.jsonl": (GOOD.encode() + '{"text": "é"}'.encode("latin-1"), "line 2: .*not UTF-8"),
     "wide.csv": (table().encode("utf-16"), "line 1: .*not UTF-8"),
     "half.jsonl": (GOOD + '{"text": "\\ud83d"}', "line 2: .*half of a character"),
@@ -131,6 +139,48 @@ def test_parquet_names_its_extra(tokenizer, tmp_path, monkeypatch):
         prepared(tokenizer, write(tmp_path / "a.parquet", SAVED["plain.parquet"]))
 
 
+@pytest.mark.parametrize(
+    "name, content, answers",
+    [
+        (
+            "a.csv",
+            'prompt,completion\nQuiz,"So:\n| Question | Answer |\n|-|-|"\n',
+            ["So:\n| Question | Answer |\n|-|-|"],
+        ),
+        ("a.tsv", "prompt\tcompletion\nMedia?\tvideo, text, audio\nHi\tHo\n", ["video, text, audio", "Ho"]),
+        ("a.csv", "My title;;\nBy me, today;;\n;q;a\n0;x;y\n", ["y"]),
+        ("a.jsonl", "\n".join(json.dumps(chat("P", text)["messages"]) for text in "RS"), ["R", "S"]),
+        ("a.json", json.dumps([chat("P", text)["messages"] for text in "RS"]), ["R", "S"]),
+        ("a.json", json.dumps({"prompt": chat("P")["messages"], "completion": [{"text": "R"}]}), ["R"]),
+        ("a.csv", pandas.DataFrame([chat("P", 'It\'s "é"\n')]).to_csv(), ['It\'s "é"\n']),
+    ],
+)
+def test_rows_are_found_in_an_awkward_file(tokenizer, tmp_path, name, content, answers):
+    assert trained(tokenizer, write(tmp_path / name, content)) == [answer + "<end>" for answer in answers]
+
+
+def test_a_wrapper_may_be_larger_than_a_row(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_cursor, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(json_cursor, "CHUNK_CHARACTERS", 50)
+    wrapper = {"tags": ["a"], "data": ROWS * 20, "version": 1}
+    path = write(tmp_path / "a.json", json.dumps(wrapper, indent=1))
+    assert samples(tokenizer, path) == samples(tokenizer, ROWS * 20)
+    for content, message in [(wrapper | {"test": ROWS}, "second list"), (chat(*"ab" * 50), "row is longer")]:
+        with pytest.raises(DataError, match=message):
+            prepared(tokenizer, write(path, json.dumps(content)))
+
+
+def test_columns_and_formatted_datasets_from_python(tokenizer):
+    frame = pandas.DataFrame(ROWS)
+    for data in (
+        frame.to_dict("list"),
+        frame.to_dict(),
+        dict(frame),
+        datasets.Dataset.from_list(ROWS).with_format("pandas"),
+    ):
+        assert samples(tokenizer, data) == samples(tokenizer, ROWS)
+
+
 def calling(**arguments):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
     return {"messages": [*chat("Go")["messages"], call]}
@@ -153,7 +203,14 @@ def test_a_frame_of_arrays_and_missing_values(tokenizer):
 
 
 @pytest.mark.parametrize(
-    "rows, message", [({"train": ROWS}, "is a dict"), ([ROWS[0], 3], "row 2: .*not a int"), ([], "no rows")]
+    "rows, message",
+    [
+        ({"train": ROWS}, "holds the splits"),
+        (datasets.DatasetDict(a=datasets.Dataset.from_list(ROWS)), r"data\['a'\]"),
+        ({"q": ["a"], "a": []}, "not columns of one length"),
+        ([ROWS[0], 3], "row 2: .*not a int"),
+        ([], "no rows"),
+    ],
 )
 def test_unusable_python_data(tokenizer, rows, message):
     with pytest.raises(DataError, match=message):
@@ -182,6 +239,22 @@ def test_a_folder_of_splits(tokenizer, tmp_path, train, val, others):
     write_named(tmp_path, *train, *val, *others)
     assert files_used(prepared(tokenizer, tmp_path, val_split_fraction=None)) == [train, val]
     assert files_used(prepared(tokenizer, tmp_path)) == [train]
+
+
+@pytest.mark.parametrize(
+    "train, val, others",
+    [
+        (["faq.md", "intro.md", "state.md", "test results.md", "training.md"], [], ["README.md"]),
+        (["train.txt"], ["valid.txt"], ["notes.md"]),
+        (["wiki.train.txt"], ["wiki.valid.txt"], ["wiki.test.txt"]),
+    ],
+)
+def test_a_folder_of_documents(tokenizer, tmp_path, train, val, others):
+    for name in train + val + others:
+        write(tmp_path / name, name)
+    data = prepared(tokenizer, tmp_path, val_split_fraction=None)
+    assert files_used(data) == ([train, val] if val else [train])
+    assert data.notes[0] == f"Left out 1 file by name: {others}."
 
 
 def test_several_files_and_a_validation_file(tokenizer, tmp_path):

@@ -30,6 +30,17 @@ SAME = [
     ({"conversations": [{"from": "Human", "value": "P"}, {"from": "gpt", "value": "R", "weight": None}]}, ONE),
     ({"messages": [{"role": "developer", "content": "S"}, USER, ANSWER]}, chat("P", "R", system="S")),
     (chat([{"type": "text", "text": "P"}, {"type": "text", "text": "Q"}], ["R"]), chat("PQ", "R")),
+    ({"system": [{"type": "text", "text": "S"}]} | ONE, chat("P", "R", system="S")),
+    ({"system": [{"text": "S"}], "prompt": USER, "completion": ANSWER}, chat("P", "R", system="S")),
+    ({"prompt": [{"type": "text", "text": "P"}], "completion": {"type": "text", "text": "R"}}, ONE),
+    (TWO["messages"], TWO),
+    ({"prompt": [{"role": "system", "content": "S"}], "completion": [USER, ANSWER]}, chat("P", "R", system="S")),
+    ({"prompt": [USER], "chosen": [USER, ANSWER]}, ONE),
+    ({"messages": TWO["messages"][:3], "response": "S"}, TWO),
+    ({"conversations": [USER], "chosen": {"from": "gpt", "value": "R"}, "rejected": "X"}, ONE),
+    (ONE | {"solution": "X", "answer": "Y"}, ONE),
+    ({"question": "P x y", "A": "x", "B": "y", "answer": "R"}, chat("P x y", "R")),
+    ({"instruction": "P", "output": "R", "history": "has asthma"}, ONE),
 ]
 
 
@@ -49,6 +60,11 @@ def test_layout(tokenizer, row, conversation):
         ({"b": "Q", "c": "P", "input": "I", "output": "R"}, {"prompt_field": ["c", "b"]}, chat("P\n\nQ", "R")),
         ({"dialogue": "P", "summary": "R"}, {"prompt_field": "dialogue", "response_field": "summary"}, ONE),
         ({"log": [USER, ANSWER]}, {"messages_field": "log"}, ONE),
+        (
+            {"q": "P", "A": "x", "B": "y", "correct": "B"},
+            {"prompt_field": ["q", "A", "B"], "response_field": "correct"},
+            chat("P\n\nx\n\ny", "B"),
+        ),
     ],
 )
 def test_an_unclear_layout_names_its_fields_and_the_option_that_settles_it(tokenizer, row, options, conversation):
@@ -57,6 +73,57 @@ def test_an_unclear_layout_names_its_fields_and_the_option_that_settles_it(token
             prepared(tokenizer, [row])
         assert all(name in str(error.value) for name in [*map(repr, row), *(f"--data.{name}" for name in options)])
     assert samples(tokenizer, [row], **options) == samples(tokenizer, [conversation])
+
+
+@pytest.mark.parametrize("material", [{"text": "M"}, {"choices": ["x", "y"]}, {"A": "x", "B": "y"}, {"option_1": "x"}])
+def test_a_passage_or_choices_are_not_dropped_unasked(tokenizer, material):
+    rows, names = [{"question": "P", "answer": "R"} | material], ["question", *material]
+    with pytest.raises(DataError) as error:
+        prepared(tokenizer, rows)
+    assert f"--data.prompt_field '[{', '.join(names)}]'" in str(error.value)
+    assert samples(tokenizer, rows, prompt_field=["question"]) == samples(tokenizer, [ONE])
+
+
+def test_two_fields_that_could_end_a_conversation(tokenizer):
+    rows = [{"messages": [USER], "answer": "R", "solution": "X"}]
+    with pytest.raises(DataError, match=r"'answer', 'solution'.*--data.response_field"):
+        prepared(tokenizer, rows)
+    assert samples(tokenizer, rows, response_field="answer") == samples(tokenizer, [ONE])
+
+
+def test_answers_labelled_false_are_skipped(tokenizer):
+    rows = [
+        {"prompt": "P", "completion": text, "label": label}
+        for text, label in zip("XYR", (False, "False", True), strict=True)
+    ]
+    assert trained(tokenizer, rows) == ["R<end>"]
+    with pytest.raises(DataError, match="the label is false"):
+        prepared(tokenizer, rows[:2])
+
+
+def test_values_written_as_json_are_counted(tokenizer):
+    rows = [
+        {"q": "P", "a": ["R"]},
+        {"q": "P", "a": '["R"]'},
+        {"q": "P", "input": {"x": 1}, "a": 4},
+        chat("P", {"x": 1}),
+    ]
+    assert any(note.startswith("In 3 rows (rows 1, 3, 4), a list") for note in prepared(tokenizer, rows).notes)
+
+
+def test_a_missing_answer_is_skipped_like_a_null_one(tokenizer):
+    lacking, whole = {"instruction": "P"}, {"instruction": "P", "output": "R"}
+    skipped = describe(prepared(tokenizer, [lacking, whole, whole, lacking]))["skipped"]
+    assert skipped == [{"row": row, "reason": "no answer to train on"} for row in (1, 4)]
+
+
+def test_answers_that_a_marker_misses_are_counted_or_refused(tokenizer):
+    rows = [{"text": text} for text in ("Q: a\nA: b\nQ: c\nA: d", "Q: a\nA: b", "Q: a\nA: b\nQ: c")]
+    notes = " ".join(prepared(tokenizer, rows, response_marker="\nA:").notes)
+    assert "(row 1), the response marker occurs more than once" in notes
+    assert "(row 3), another prompt seems to follow" in notes
+    with pytest.raises(DataError, match="4 of the 5 answers"):
+        prepared(tokenizer, [{"text": "Q: a\nA: b\n" * 5}], response_marker="\nA:")
 
 
 def test_text_beside_a_label_is_not_taken_for_plain_text(tokenizer):
@@ -75,7 +142,9 @@ def test_turns_that_are_only_context(tokenizer):
     weighted = chat("P", "R", "Q", "S")
     weighted["messages"][1]["weight"] = 0
     prompted = {"prompt": TWO["messages"][:3], "completion": TWO["messages"][3:]}
-    for row in (weighted, prompted):
+    flags = ({"train": False}, {"loss": False}, {"mask": True})
+    flagged = [{"messages": [USER, ANSWER | flag, *TWO["messages"][2:]]} for flag in flags]
+    for row in (weighted, prompted, *flagged):
         assert samples(tokenizer, [row]) == [samples(tokenizer, [TWO])[0] | {"trained": ["S<end>"]}]
 
 
@@ -129,6 +198,7 @@ def test_text_has_one_bos_and_one_eos(tokenizer, text):
     [
         {"val_split_fraction": 1},
         {"path": []},
+        {"val_path": "a.json", "val_split_fraction": 0},
         {"response_marker": "A:", "mask_prompt": False},
         {"text_field": "a", "prompt_field": "b"},
         {"prompt_style": "alpaca", "chat_template": "a.jinja"},

@@ -44,6 +44,11 @@ def test_a_stop_token_after_another_closing_token(tmp_path):
     assert data.tokenizer.stop_ids == tokenizer.stop_ids
 
 
+@pytest.mark.parametrize("ending", ["<end>", "</s>\n", "<end></s>"])
+def test_an_answer_that_has_its_stop_token_gets_no_second(tokenizer, ending):
+    assert samples(tokenizer, [chat("P", "R" + ending, "Q", "S" + ending)]) == samples(tokenizer, [TWO])
+
+
 def test_a_sentencepiece_tokenizer(tmp_path):
     template = (
         "{% for m in messages %}"
@@ -124,6 +129,15 @@ def test_untrained_template_tokens_are_avoided(tmp_path, value):
     assert describe(data)["samples"][0]["trained"] == ["R</s>", "S</s>"]
     assert any("never learned" in note and "<user>" in note for note in data.notes)
     assert trained(tokenizer, [TWO], read_embedding=read, prompt_style="template") == ["R<end>", "S<end>"]
+
+
+def test_a_template_is_kept_if_only_its_tool_tokens_are_untrained(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, special=(*MARKED["special"], "<tool>"))
+    row = chat("P", "R", "7", "S")
+    row["messages"][2]["role"] = "tool"
+    data = prepared(tokenizer, [row], read_embedding=embedding(tokenizer, "<tool>"))
+    assert describe(data)["samples"][0]["trained"] == ["R<end>", "S<end>"]
+    assert any("never learned" in note and "['<tool>']" in note for note in data.notes)
 
 
 def test_an_untrained_eos_is_replaced_too(tmp_path):

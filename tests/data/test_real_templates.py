@@ -1,9 +1,11 @@
 """Every shared template and data file, against Transformers and against what each model is known to write."""
 
 import csv
+import hashlib
 import json
 import random
 import re
+from importlib.resources import files
 from typing import NamedTuple
 
 import pytest
@@ -160,6 +162,17 @@ FILES = {
 }
 
 
+def completed(case, row):
+    """With the one thing that this template insists on."""
+    if case.name == "gptoss":
+        for tool in row["tools"]:
+            tool["function"].setdefault("description", "")
+    else:
+        for call in row["messages"][-1]["tool_calls"]:
+            call["id"] = hashlib.sha256(call["id"].encode()).hexdigest()[:9]
+    return row
+
+
 def is_rendered_whole(case, row):
     """Judged by Transformers: no prompt raises, and the system text and tools reach the first one."""
     messages, tools = row["messages"], row.get("tools")
@@ -177,6 +190,9 @@ def is_rendered_whole(case, row):
 @pytest.mark.parametrize("name", FILES)
 def test_shared_file(case, name):
     rows = load(name)[:ROWS_PER_FILE]
+    if name == "drone_training.jsonl" and case.name in ("gptoss", "mistral_7b_v0_3"):
+        check(case, rows, [completed(case, from_openai(row)) for row in rows])
+        return
     options = {"prompt_field": "mr", "response_field": "ref"} if name == "e2e.csv" else {}
     good = [row for row in rows if is_rendered_whole(case, FILES[name](row))]
     if len(good) < len(rows):
@@ -221,6 +237,35 @@ def test_reasoning_is_trained_or_refused(case, inline):
     assert re.search(r"two and two.*Four\.", first, re.DOTALL)
     assert re.search(r"checked twice.*Yes\.", second, re.DOTALL)
     assert found[0]["text"].count("<think>") == found[0]["text"].count("</think>")
+
+
+@pytest.mark.parametrize(
+    "name, plain, thoughtful",
+    [
+        ("olmo3_think", "\n</think>\n\nA", "R\n</think>\n\nA"),
+        ("qwen3_8", "\n</think>\n\nA", "R\n</think>\n\nA"),
+        ("laguna_v4", "</think>A</assistant>", "R</think>A</assistant>"),
+        ("deepseekv4_1_flash", "</think>A", "R</think>A"),
+    ],
+)
+def test_a_prompt_that_opens_a_thought_gets_one_closed_block(tmp_path, name, plain, thoughtful):
+    source = (files("trl") / f"chat_templates/{name}.jinja").read_text(encoding="utf-8")
+    eos = {"qwen3_8": "<|im_end|>", "deepseekv4_1_flash": DEEPSEEK_END}.get(name, "</s>")
+    spans = trained(
+        write_tokenizer(tmp_path, source, eos=eos), [chat("Q", "A"), chat("Q", "<think>\nR\n</think>\n\nA")]
+    )
+    assert [span.lstrip("\n") for span in spans] == [plain.lstrip("\n") + eos, thoughtful + eos]
+
+
+@pytest.mark.parametrize("case", ["mistral_7b_v0_3"], indirect=True)
+def test_shortened_call_ids_still_match_their_results(case):
+    call = {"role": "assistant", "tool_calls": [{"id": "call_Ab3dEf6hIj9k", "function": {"name": "f"}}]}
+    user, answer = chat("Go", "Done")["messages"]
+    messages = [user, call, {"role": "tool", "content": "7", "tool_call_id": "call_Ab3dEf6hIj9k"}, answer]
+    (sample,) = samples(case.ours, [{"messages": messages}])
+    called, answered = re.findall(r'id": "(\w{9})"', sample["text"])
+    assert called == answered
+    assert sample["text"].startswith(case.ours.decode(case.ours.encode_prompt(messages[:3])))
 
 
 @pytest.mark.parametrize("case", ["gptoss"], indirect=True)
