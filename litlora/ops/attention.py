@@ -1,10 +1,12 @@
 """Causal attention inside the segments of a packed batch."""
 
 import functools
+import importlib.util
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import activate_flash_attention_impl
 
 from litlora.batch import Batch
 from litlora.ops.attention_cpu import tiled_attention
@@ -54,11 +56,20 @@ def causal_mask(tokens: int, keys: int, window: int | None, dtype: torch.dtype, 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None) -> Tensor:
     """All segments in one kernel. This is the op under `varlen_attn`, which lacks grouped heads on torch 2.11."""
+    _prefer_hopper_kernel(q.device)
     sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     bounds = (batch.token_bounds, batch.key_bounds, batch.longest, batch.longest)
     return torch.ops.aten._flash_attention_forward(
         q, k, v, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, **sliding
     )[0]
+
+
+@functools.cache
+def _prefer_hopper_kernel(device: torch.device) -> None:
+    """Torch ships FlashAttention 2. Version 3 is made for Hopper, and takes over the same op where it is installed."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if hopper and importlib.util.find_spec("flash_attn_interface"):
+        activate_flash_attention_impl("FA3")
 
 
 @functools.cache

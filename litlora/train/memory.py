@@ -1,5 +1,6 @@
 """Measuring a rank's memory: the allocator's on a GPU, the process's on a CPU."""
 
+import os
 import re
 import resource
 import sys
@@ -45,6 +46,12 @@ def peak_bytes(device: torch.device) -> int:
     if sys.platform == "linux":  # Here getrusage starts from the peak of the process that started this one.
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps 1,024 CPU kernels in each of two caches, a GiB in all, for shapes that packing rarely repeats."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "256")
 
 
 def reset_peak(device: torch.device) -> None:

@@ -84,6 +84,7 @@ def _run(job: Job, report: Report) -> Result:
 
 def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
     memory.reset_peak(ranks.device)
+    memory.limit_kernel_caches()
     precision = job.options.precision or ranks.gather(native_precision(ranks.device))[0]
     if ranks.device.type == "cuda" and not triton_works():
         report(f"This run is slower than it could be, because it lacks {TRITON_NEEDS}.")
