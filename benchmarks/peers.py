@@ -20,10 +20,11 @@ Job = dict[str, Any]
 
 
 class Clock:
-    """Times the updates after the warm-up, and watches the second one to see which attention kernel runs."""
+    """Times the updates after the warm-up. In a probe, it profiles the second one to see which attention runs."""
 
     def __init__(self, job: Job) -> None:
         self.step, self.steps, self.warmup = 0, len(job["updates"]), job["warmup"]
+        self.probe = job.get("probe", False)
         self.times: list[float] = []
         self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         self.operators: set[str] = set()
@@ -32,8 +33,9 @@ class Clock:
         self.step += 1
         if self.step == 1:
             print("step 1/", flush=True)
+        if self.probe and self.step == 1:
             self.profile.start()
-        if self.step == 2:
+        if self.probe and self.step == 2:
             self.profile.stop()
             self.operators = {event.key.lower() for event in self.profile.key_averages()}
         if self.step in (self.warmup, self.steps):
@@ -159,16 +161,19 @@ class Configuration:
     peer: str
     run: Callable[[Job, Clock], None]
     modules: tuple[str, ...]
-    devices: tuple[str, ...] = ("cpu", "cuda", "mps")
+    devices: tuple[str, ...]
 
     def runs_on(self, device: str) -> bool:
         return device in self.devices and all(map(importlib.util.find_spec, self.modules))
 
 
+# The passes per update that are worth trying on each device. A CPU gains more from less padding than from large passes.
+_PASSES = {1: ("cuda", "mps"), 2: ("cuda", "mps"), 4: ("cuda", "mps", "cpu"), 8: ("cpu",)}
 # Each peer is tried in all of its configurations that run here, and the fastest is reported.
 CONFIGURATIONS = {
-    **{f"accumulation {n}": Configuration("TRL", partial(run_trl, passes=n), ("trl",)) for n in (1, 2, 4)},
-    "accumulation 8": Configuration("TRL", partial(run_trl, passes=8), ("trl",), ("cpu",)),
+    **{
+        f"accumulation {n}": Configuration("TRL", partial(run_trl, passes=n), ("trl",), on) for n, on in _PASSES.items()
+    },
     "Liger": Configuration(
         "TRL", partial(run_trl, passes=1, use_liger_kernel=True), ("trl", "liger_kernel"), ("cuda",)
     ),
@@ -180,8 +185,8 @@ CONFIGURATIONS = {
     ),
     "padding-free": Configuration("Unsloth", run_unsloth, ("unsloth",), ("cuda",)),
     **{
-        f"bare loop, accumulation {n}": Configuration("LitGPT", partial(run_litgpt, passes=n), ("litgpt",))
-        for n in (2, 4)
+        f"bare loop, accumulation {n}": Configuration("LitGPT", partial(run_litgpt, passes=n), ("litgpt",), on)
+        for n, on in _PASSES.items()
     },
 }
 

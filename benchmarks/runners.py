@@ -101,10 +101,21 @@ def run_litlora(case: Case, tool: str, **more: object) -> tuple[Timing, float, d
     return Timing(tool, tokens / seconds, peak, *clock), seconds / passes, summary
 
 
-def run_peer(case: Case, peer: str, configuration: str) -> Timing:
+def _peer(case: Case, job: dict[str, Any], configuration: str) -> tuple[dict[str, Any], tuple[float, float]]:
     job_path, out = case.scratch / "job.json", case.scratch / "peer.json"
-    job_path.write_text(json.dumps(case.job))
+    job_path.write_text(json.dumps(job))
     clock = _clocked("benchmarks.peers", job_path, configuration, out)
-    result = json.loads(out.read_text())
-    tool = f"{peer} ({configuration}; {result['attention']} attention)"
-    return Timing(tool, case.tokens / result["seconds"], result["peak_bytes"] / GIB, *clock)
+    return json.loads(out.read_text()), clock
+
+
+def run_peer(case: Case, configuration: str) -> Timing:
+    result, clock = _peer(case, case.job, configuration)
+    return Timing(configuration, case.tokens / result["seconds"], result["peak_bytes"] / GIB, *clock)
+
+
+def attention_of_peer(case: Case, configuration: str) -> str:
+    """From a run of its own on rows cut short, because profiling takes time and memory that would count against it."""
+    cut = [
+        [{key: ids[-len(ids) // 8 :] for key, ids in row.items()} for row in rows] for rows in case.job["updates"][:2]
+    ]
+    return _peer(case, case.job | {"updates": cut, "warmup": 1, "probe": True}, configuration)[0]["attention"]

@@ -4,7 +4,7 @@
     python -m benchmarks.speed --model 1b --data small short long prefix --matmul exact int8
 
 All get the same tokens in the same updates, with rank 16 on all seven projections. Only the examples' tokens count,
-and the first quarter of the updates is not timed.
+and the first quarter of the updates, or at least two, is not timed.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from torch.utils.benchmark import Timer
 
 from benchmarks import workloads
 from benchmarks.peers import CONFIGURATIONS
-from benchmarks.runners import Case, Timing, run_litlora, run_peer
+from benchmarks.runners import Case, Timing, attention_of_peer, run_litlora, run_peer
 from litlora.model.config import Dtypes
 from litlora.parallel.devices import Devices
 from litlora.planner.abilities import native_precision
@@ -49,11 +50,15 @@ def best_of_each_peer(case: Case, device: str, failures: list[str]) -> list[Timi
     for name, configuration in CONFIGURATIONS.items():
         if configuration.runs_on(device):
             try:
-                tried.setdefault(configuration.peer, []).append(run_peer(case, configuration.peer, name))
+                tried.setdefault(configuration.peer, []).append(run_peer(case, name))
                 print(tried[configuration.peer][-1], file=sys.stderr)
             except subprocess.CalledProcessError:
                 failures.append(f"{configuration.peer} ({name}) failed on {case.name}.")
-    return [max(timings, key=lambda timing: timing.tokens_per_second) for timings in tried.values() if timings]
+    best = {peer: max(runs, key=lambda timing: timing.tokens_per_second) for peer, runs in tried.items() if runs}
+    return [
+        replace(timing, tool=f"{peer} ({timing.tool}; {attention_of_peer(case, timing.tool)} attention)")
+        for peer, timing in best.items()
+    ]
 
 
 def peer_table(cases: list[Case], device: str, matmuls: list[str], limit: float) -> Iterator[str]:
@@ -124,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Or 1b or 8b: random weights.")
     parser.add_argument("--data", nargs="+", default=["system"], help="Files, or the workloads named above.")
-    parser.add_argument("--steps", type=int, help="Updates per run. Unset, 12 on a CPU and 200 on a GPU.")
+    parser.add_argument("--steps", type=int, help="Updates per run. Unset, 6 on a CPU and 200 on a GPU.")
     parser.add_argument("--precision", help="For all tools. Unset, the device's fastest.")
     parser.add_argument("--matmul", nargs="+", default=["exact"], choices=["exact", "int8", "fp8"])
     parser.add_argument("--compile", default="auto", choices=["auto", "true", "false"])
@@ -134,7 +139,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     devices = Devices.choose("auto", "auto")
-    device, steps = devices.type, arguments.steps or (12 if devices.type == "cpu" else 200)
+    device, steps = devices.type, arguments.steps or (6 if devices.type == "cpu" else 200)
     precision = arguments.precision or native_precision(torch.device(device))
     shared = {"accelerator": device, "precision": precision, "compile": arguments.compile, "data.val_split_fraction": 0}
     cpu = f"{torch.get_num_threads()} cores of an {torch.cpu.get_capabilities()['cpu_name']}"
