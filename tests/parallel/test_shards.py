@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from litlora.checkpoint.folder import Checkpoint
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.parallel.launch import launch
-from litlora.parallel.shards import load_frozen
+from litlora.parallel.shards import initialise_adapters, load_frozen
 from litlora.parallel.wrap import shard
 from litlora.train.memory import peak_bytes, used_bytes
 from tests import tiny
@@ -23,6 +23,39 @@ def growth_while_loading(checkpoint, report):
     growth = torch.tensor(peak_bytes(tiny.CPU) - before)
     torch.distributed.all_reduce(growth, torch.distributed.ReduceOp.MAX)
     return growth.item()
+
+
+def most_gathered_at_once(checkpoint, report):
+    """Per policy, the share of the blocks' weights that is whole at the worst moment of a pass, and after it."""
+    shares = {}
+    for policy in ("block", "ignored_states", "frozen_linear"):
+        model = checkpoint.empty_model(LoRAConfig(tiny.BLOCK_PARTS), Dtypes())
+        layers, storages, seen = model.adapted_layers().values(), {}, []
+        whole = sum(layer.weight.nbytes for layer in layers)
+
+        def measure(*_, storages=storages, seen=seen):
+            seen.append(sum(storage.nbytes() for storage in storages.values()))
+
+        def watch(layer, inputs, output, storages=storages, measure=measure):
+            storages[layer] = layer.weight.untyped_storage()
+            measure()
+            output.register_hook(measure)
+
+        for layer in layers:
+            layer.register_forward_hook(watch)
+        shard(model, init_device_mesh("cpu", (2,)), policy)
+        load_frozen(model, checkpoint, tiny.CPU)
+        initialise_adapters(model, 0)
+        model(tiny.one_batch(tiny.random_examples())[0]).sum().backward()
+        measure()
+        shares[policy] = (max(seen) / whole, seen[-1])
+    return shares
+
+
+def test_only_the_unit_at_work_is_gathered(untied_qwen):
+    shares = launch(most_gathered_at_once, Checkpoint.open(str(untied_qwen)).with_weights(), 2, "cpu", print)
+    assert shares["block"] == shares["ignored_states"] == (pytest.approx(1 / 3, abs=0.01), 0)
+    assert shares["frozen_linear"] == (pytest.approx(0.127, abs=0.01), 0)  # Gate and up, of one block of three.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
