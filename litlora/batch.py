@@ -5,7 +5,7 @@ D width, V vocabulary, H query heads, G key-value heads, E head size, R the summ
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ class Batch:
     targets: Tensor | None = None  # (N,), or NO_TARGET. Without targets the model returns logits
     key_index: Tensor | None = None  # (K,), the token behind each key, or T past the last. None: the keys are in order
     dropout_keys: Tensor | None = None  # (T,), random 31-bit integers. None: no dropout
+    # Attention masks by shape. Every layer saves its mask for the backward pass, so they had better share one.
+    masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
 
     @classmethod
     def continuing(cls, tokens: Sequence[int], past: int = 0) -> "Batch":
@@ -56,7 +58,8 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self
-        moved = replace(self, **{name: torch.empty_like(t, device=device) for name, t in self.tensors().items()})  # type: ignore[arg-type]
+        empty = {name: torch.empty_like(tensor, device=device) for name, tensor in self.tensors().items()}
+        moved = replace(self, masks={}, **empty)  # type: ignore[arg-type]
         moved.refill(self)
         return moved
 

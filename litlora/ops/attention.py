@@ -40,16 +40,19 @@ def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: i
     for (tokens, seen), *segment in zip(batch.segments, queries, keys, values, strict=True):
         sliding = window is not None and window < seen
         masked = sliding or 1 < tokens < seen  # `is_causal` aligns at the start, so it suits only equal lengths.
-        mask = causal_mask(tokens, seen, window if sliding else None, q.dtype, q.device) if masked else None
+        shape = (tokens, seen, window if sliding else None)
+        if masked and shape not in batch.masks:
+            batch.masks[shape] = _causal_mask(*shape, like=q)
         q, k, v = (t.transpose(1, 2) for t in segment)
-        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked and tokens > 1, enable_gqa=True)
+        y = F.scaled_dot_product_attention(
+            q, k, v, batch.masks.get(shape), is_causal=not masked and tokens > 1, enable_gqa=True
+        )
         mixed.append(y[0].transpose(0, 1))
     return torch.cat(mixed)
 
 
-@functools.lru_cache(maxsize=32)  # Every layer saves its mask for the backward pass, so they had better share one.
-def causal_mask(tokens: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    hidden = torch.full((tokens, keys), -torch.inf, dtype=dtype, device=device)
+def _causal_mask(tokens: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    hidden = like.new_full((tokens, keys), -torch.inf)
     future = hidden.triu(keys - tokens + 1)
     return future if window is None else future + hidden.tril(keys - tokens - window)
 

@@ -22,9 +22,10 @@ def shard(model: GPT, mesh: DeviceMesh, policy: WrapPolicy) -> None:
     units = [fully_shard(unit, mesh=mesh, ignored_params=whole) for unit in block_units(model, policy)]
     for unit, following in itertools.pairwise(units):  # Unasked, FSDP gathers ahead only in the backward pass.
         unit.set_modules_to_forward_prefetch([following])
-    if last_in_backward := units[model.lora.first_layer * len(units) // len(model.blocks) :][:1]:
-        # Or it would gather what ran before it, such as the embedding, which has no backward pass.
-        last_in_backward[0].set_modules_to_backward_prefetch(last_in_backward)
+    if model.lora.first_layer < len(model.blocks):
+        # The backward pass ends here, but would gather what ran before, such as the embedding, all the same.
+        last = units[model.lora.first_layer * len(units) // len(model.blocks)]
+        last.set_modules_to_backward_prefetch([last])
     if model.embedding is not None:  # A tied head serves both ends of the pass, so it belongs to the root.
         fully_shard(model.embedding, mesh=mesh, ignored_params=whole)
         fully_shard(model.head, mesh=mesh, ignored_params=whole, reshard_after_forward=False)  # Its backward is next.
