@@ -52,7 +52,7 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
     inputs = read_inputs(options, rows)
     data, notes = inputs.data, list(inputs.data.notes)
     _require_sample(options, data.val)
-    checkpoint = inputs.checkpoint.with_weights(options.access_token)
+    checkpoint = inputs.weights()
     if devices.count == 1 and options.wrap_policy not in ("auto", "none"):
         notes.append(f"One device holds the whole model, so wrap_policy {options.wrap_policy} has nothing to shard.")
 

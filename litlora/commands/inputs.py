@@ -1,9 +1,10 @@
 """The stages that come before any weights load, so that bad input fails in seconds."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.prepare import PreparedData, prepare
 from litlora.errors import OptionError
@@ -14,6 +15,7 @@ from litlora.options.run import FinetuneOptions
 class Inputs:
     checkpoint: Checkpoint
     data: PreparedData
+    weights: Callable[[], WeightedCheckpoint]  # Downloads and checks them, the first time that it is called
 
 
 def read_inputs(options: FinetuneOptions, rows: object | None) -> Inputs:
@@ -32,4 +34,4 @@ def read_inputs(options: FinetuneOptions, rows: object | None) -> Inputs:
         read_embedding=lambda ids: weights().embedding_rows(ids),
     )
     checkpoint.require_token(max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None))
-    return Inputs(checkpoint, data)
+    return Inputs(checkpoint, data, weights)

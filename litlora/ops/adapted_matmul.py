@@ -75,15 +75,8 @@ class _Matmul(torch.autograd.Function):
         x, weight, down, low, up = ctx.saved_tensors
         d_low, d_up = (None, None) if up is None else (d_y @ up, d_y.T @ low)
         if down is None or d_low is None:
-            return (
-                backward_product(d_y, weight, None, None, ctx.arithmetic, ctx.inputs),
-                None,
-                None,
-                d_low,
-                d_up,
-                None,
-                None,
-            )
+            d_x = backward_product(d_y, weight, None, None, ctx.arithmetic, ctx.inputs)
+            return d_x, None, None, d_low, d_up, None, None
         d_x = backward_product(d_y, weight, d_low, down.T, ctx.arithmetic, ctx.inputs)
         return d_x, None, d_low.T @ x, None, d_up, None, None
 
