@@ -8,7 +8,7 @@ import torch
 
 from litlora.checkpoint.files import read_json
 from litlora.checkpoint.hub import Source
-from litlora.checkpoint.weights import StoredTensor, list_tensors, weight_file_names
+from litlora.checkpoint.weights import StoredTensor, list_tensors
 from litlora.errors import CheckpointError
 from litlora.families import FAMILIES
 from litlora.families.family import Family, Unsupported
@@ -87,13 +87,9 @@ class Checkpoint:
 
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
-        names = weight_file_names(self.source.folder)
-        self.source.require(names, token)
         tensors: dict[str, StoredTensor] = {}
-        for name in names:
-            if not (self.source.folder / name).exists():
-                raise CheckpointError(f"{self.source.name} has no {name}. litlora reads weights from safetensors only.")
-            tensors |= list_tensors(self.source.folder / name)
+        for path in self.source.weight_files(token):
+            tensors |= list_tensors(path)
         embedding, head = (tensors.get(self.stored_module(name) + ".weight") for name in ("embedding", "head"))
         config = self.config
         if config.tied_head and embedding and head and not _equal(embedding, head):

@@ -1,5 +1,6 @@
 """Finding a model's folder, and downloading only the files that a step needs."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors, utils
 
+from litlora.checkpoint.files import read_json
+from litlora.checkpoint.weights import WEIGHT_FILES, weight_file_names
 from litlora.errors import CheckpointError
 
 _DOWNLOADS = "checkpoints"
@@ -19,7 +22,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*",
-    "model.safetensors.index.json",
+    *(f"{whole}.index.json" for whole in WEIGHT_FILES),
 ]
 
 
@@ -42,13 +45,16 @@ class Source:
         if path.parts[:1] == (_DOWNLOADS,) and len(path.parts) == 3:
             source = cls(path.absolute(), "/".join(path.parts[1:]))
             if not all((path / name).exists() for name in ("config.json", "tokenizer.json", "tokenizer_config.json")):
-                source._fetch_small_files(token)
+                source.require_small_files(token)
+            elif _may_lack_its_template(path):
+                with contextlib.suppress(CheckpointError):  # The folder is whole without one.
+                    source.require_small_files(token)
             return source
         if path.is_dir():
             return cls(path.absolute())
         if path.exists():
             raise CheckpointError(f"{model} is a file. Name the model's folder, the one with config.json.")
-        if not _is_repo_id(model):
+        if not is_repo_id(model):
             raise CheckpointError(f"There is no folder {model}. Name a Hugging Face folder, or a hub id as org/name.")
         if (_DOWNLOADS / path / "config.json").exists():
             return cls.locate(str(_DOWNLOADS / path), token)
@@ -60,6 +66,34 @@ class Source:
         """Download those of the files that are absent, where they can be had."""
         if self.repo_id and (absent := [name for name in names if not (self.folder / name).exists()]):
             self._fetch(absent, token)
+
+    def require_small_files(self, token: str | None) -> None:
+        """All but the weights. A file that is there stays as it is, since its owner may have edited it."""
+        with utils.disable_progress_bars():
+            self.require(_SMALL_FILES, token)
+
+    def weight_files(self, token: str | None) -> list[Path]:
+        """Those of the first format that the folder has in full, or else of the first that can be downloaded."""
+        formats = [weight_file_names(self.folder, whole) for whole in WEIGHT_FILES]
+        renamed = [name.replace(".safetensors", ".bin") for name in formats[0]]  # As early LitGPT rewrote them.
+        for names in (*formats, renamed):
+            if self._holds(names):
+                return [self.folder / name for name in names]
+        for names in formats:
+            self.require(names, token)
+            if self._holds(names):
+                return [self.folder / name for name in names]
+        absent = next(name for name in max(formats, key=len) if not self._holds([name]))
+        remedy = "Check the connection to the hub." if self.repo_id else "Check that the folder is complete."
+        if self._holds(["lit_model.pth"]):
+            remedy = (
+                "lit_model.pth is LitGPT's own layout: run `litgpt convert_from_litgpt` on the folder, "
+                "and move the model.pth that it writes here as pytorch_model.bin."
+            )
+        raise CheckpointError(f"{self.name} has no {absent}, nor its weights in another format. {remedy}")
+
+    def _holds(self, names: Sequence[str]) -> bool:
+        return all((self.folder / name).exists() for name in names)
 
     def _fetch_small_files(self, token: str | None) -> Path:
         with utils.disable_progress_bars():  # Or every run would begin with one, even with all files in the cache.
@@ -77,7 +111,14 @@ class Source:
         return Path(folder)
 
 
-def _is_repo_id(name: str) -> bool:
+def _may_lack_its_template(folder: Path) -> bool:
+    """LitGPT, which writes model_config.yaml, leaves chat_template.jinja on the hub."""
+    if not (folder / "model_config.yaml").exists() or (folder / "chat_template.jinja").exists():
+        return False
+    return not read_json(folder / "tokenizer_config.json").get("chat_template")
+
+
+def is_repo_id(name: str) -> bool:
     try:
         utils.validate_repo_id(name)
     except errors.HFValidationError:

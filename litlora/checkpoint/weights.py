@@ -1,18 +1,22 @@
-"""Reading rows of a checkpoint's safetensors files."""
+"""Reading rows of a checkpoint's safetensors or `.bin` files."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from litlora.checkpoint.files import read_json
 from litlora.errors import CheckpointError
 
-_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference. Each may be cut into shards.
+_FLOAT_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = _FLOAT_DTYPES | {torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3"}
 
 
 @contextmanager
@@ -24,11 +28,29 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         raise CheckpointError(f"Can't read {path}: {error}. Download or copy it again.") from None
 
 
-def weight_file_names(folder: Path) -> list[str]:
-    """Only the files that the index names: some folders hold the weights twice, under other tensor names."""
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return ["model.safetensors"]
+def _map_pickle(path: Path) -> dict[str, Tensor]:
+    """The tensors of a `.bin` file, mapped and not read. `weights_only` builds nothing but tensors and containers."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:  # Torch's own text goes on to explain how to run the file's code.
+        raise CheckpointError(
+            f"{path} holds objects other than tensors, and loading those could run code. Use the model's safetensors."
+        ) from None
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise CheckpointError(
+            f"Can't read {path} ({type(error).__name__}): it is damaged, or in the format of torch before 1.6. "
+            "Download it again, or write it as safetensors with Transformers' `save_pretrained`."
+        ) from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold named tensors. Download it again.")
+    return {name: tensor.detach() for name, tensor in content.items() if isinstance(tensor, Tensor)}
+
+
+def weight_file_names(folder: Path, whole: str) -> list[str]:
+    """`whole`, or the files that its index names: some folders hold the weights twice, under other tensor names."""
+    index = folder / f"{whole}.index.json"
+    if (folder / whole).exists() or not index.exists():
+        return [whole]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
         raise CheckpointError(f"{index} has no weight_map of files in its own folder. Download it again.")
@@ -44,16 +66,26 @@ class StoredTensor:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in _FLOAT_DTYPES
+        return self.dtype in _FLOAT_DTYPES.values()
 
     def rows(self, start: int, stop: int) -> Tensor:
+        return self.read(slice(start, stop))
+
+    def read(self, *index: slice) -> Tensor:
         # The file is mapped anew for each read. One long-lived handle would keep every page it touched resident.
+        if self.path.suffix == ".bin":
+            return _map_pickle(self.path)[self.name][index].clone(memory_format=torch.contiguous_format)
         with open_safetensors(self.path) as file:
-            return file.get_slice(self.name)[start:stop]
+            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Reads only the file's header."""
+    if path.suffix == ".bin":
+        return {
+            name: StoredTensor(path, name, tuple(tensor.shape), _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
+            for name, tensor in _map_pickle(path).items()
+        }
     with open_safetensors(path) as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         return {name: StoredTensor(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}

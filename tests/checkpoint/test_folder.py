@@ -55,7 +55,9 @@ def point_outside(path):
     [
         ("config.json", lambda path: path.unlink(), "no config.json"),
         ("config.json", lambda path: path.write_text("{"), "not valid JSON"),
-        ("model.safetensors", lambda path: path.rename(path.with_name("pytorch_model.bin")), "safetensors only"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("other.pt")), "no model.safetensors"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("lit_model.pth")), "convert_from_litgpt"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("pytorch_model.bin")), "Can't read"),
         ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-9]), "Can't read"),
         ("model.safetensors", drop_the_head, "lm_head.weight.*lacks it"),
         ("model.safetensors", point_outside, "in its own folder"),
