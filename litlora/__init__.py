@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from litlora.errors import CheckpointError, DataError, InputError, LitLoRAError, OptionError, TrainingError
+from litlora.errors import CheckpointError, DataError, InputError, Interrupted, LitLoRAError, OptionError, TrainingError
 
 if TYPE_CHECKING:
     from litlora.commands.finetune_lora import finetune_lora
@@ -14,6 +14,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "InputError",
+    "Interrupted",
     "LitLoRAError",
     "OptionError",
     "TrainingError",

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 import litlora
-from litlora.errors import InputError, LitLoRAError
+from litlora.errors import InputError, Interrupted, LitLoRAError
 from litlora.options.command import parse_flags
 from litlora.options.run_flags import parse_run_flags
 
@@ -47,8 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LitLoRAError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except Interrupted as interruption:
+        print(interruption, file=sys.stderr)
+        return 128 + interruption.signal
     except KeyboardInterrupt:
-        print("Interrupted. Of a run, only the step-* and final folders that it had saved remain.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -23,3 +23,14 @@ class CheckpointError(InputError):
 
 class TrainingError(LitLoRAError, RuntimeError):
     """A run that had started could not go on. The command line exits with status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, which saved first. No `except Exception` swallows it, as none swallows Ctrl-C."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message, signal)
+        self.message, self.signal = message, signal
+
+    def __str__(self) -> str:
+        return self.message

@@ -56,15 +56,21 @@ def initialise_adapters(model: GPT, seed: int) -> None:
 def assign(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
     """Set parameters and buffers, by name, from whole tensors."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    for name, whole in values.items():
-        shard, first = local(tensors[name]), _first_row(tensors[name])
-        shard.copy_(whole[first : first + len(shard)])
+    for name, value in values.items():
+        fill(tensors[name], value)
+
+
+def fill(tensor: Tensor, value: Tensor) -> None:
+    """Set this rank's part from the whole value."""
+    shard, first = local(tensor), _first_row(tensor)
+    shard.copy_(value[first : first + len(shard)] if shard.dim() else value)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def gather_adapters(model: GPT) -> dict[str, Tensor]:
     """Whole adapters on the CPU, by parameter name. Every rank must call this."""
-    return {
-        name: (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().cpu()
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
+    return {name: whole(parameter).cpu() for name, parameter in model.named_parameters() if parameter.requires_grad}

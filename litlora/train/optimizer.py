@@ -1,5 +1,7 @@
 """From summed gradients to an update, with no host synchronisation."""
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -7,10 +9,11 @@ from torch.distributed.tensor import DTensor
 from litlora.model.gpt import GPT
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.ranks import Ranks
-from litlora.parallel.shards import local
+from litlora.parallel.shards import fill, local, whole
 
 # The scale is on a loss summed over tokens, so it need not grow with the batch and a small one is safe from the start.
 _FIRST_LOSS_SCALE, _SCALE_GROWTH_STEPS = 16.0, 200
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdapterOptimizer:
@@ -22,7 +25,8 @@ class AdapterOptimizer:
 
     def __init__(self, model: GPT, options: FinetuneOptions, ranks: Ranks) -> None:
         self._ranks, self._max_norm = ranks, options.train.max_norm
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        parameters = list(self._trained.values())
         self._sharded = isinstance(parameters[0], DTensor)
         shards = [local(parameter) for parameter in parameters]
         self._sums = torch.zeros(sum(shard.numel() for shard in shards) + 1, device=ranks.device)
@@ -33,6 +37,9 @@ class AdapterOptimizer:
             parameter.grad = _laid_out_like(parameter, shard.grad)
         settings = options.optimizer
         self._adamw = torch.optim.AdamW(shards, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
+        for shard in shards:  # AdamW would wait for the first update, but resuming fills these before it.
+            moments = {name: torch.zeros_like(shard) for name in _MOMENTS}
+            self._adamw.state[shard] = {"step": torch.zeros((), device=ranks.device), **moments}
         self._scaling = model.dtypes.weights == torch.float16
         self.loss_scale = torch.full((), _FIRST_LOSS_SCALE if self._scaling else 1.0, device=ranks.device)
         self._good_steps = torch.zeros((), device=ranks.device)
@@ -62,6 +69,26 @@ class AdapterOptimizer:
         outcome = torch.stack([loss / trained_tokens, norm])
         self.clear()
         return outcome
+
+    def whole_state(self, only_parameters: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Copies on the host, one at a time, that depend on no layout. Every rank must go through them.
+
+        The names are part of the checkpoint format: see tutorials/resuming.md.
+        """
+        for name, tensor in (self._trained if only_parameters else self._state()).items():
+            yield name, whole(tensor).to("cpu", copy=True)
+
+    def load_state(self, read: Callable[[str], Tensor]) -> None:
+        """The inverse of `whole_state`. Every rank calls `read` with the same names in the same order."""
+        for name, tensor in self._state().items():
+            fill(tensor, read(name))
+
+    def _state(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {"loss_scale": self.loss_scale, "good_steps": self._good_steps, **self._trained}
+        for (name, parameter), kept in zip(self._trained.items(), self._adamw.state.values(), strict=True):
+            state[f"{name}:step"] = kept["step"]
+            state |= {f"{name}:{moment}": _laid_out_like(parameter, kept[moment]) for moment in _MOMENTS}
+        return state
 
     def _adjust_loss_scale(self, failed: Tensor) -> None:
         self._good_steps.add_(1).masked_fill_(failed, 0)
