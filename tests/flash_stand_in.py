@@ -9,10 +9,10 @@ import itertools
 import torch
 
 
-def _weights(q, k, left):
+def _weights(q, k, scale, window_size_left=None, window_size_right=None):
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-    hidden = (distance < 0) | (distance > (len(k) if left is None else left))
-    return (torch.einsum("thd,khd->htk", q, k) / q.shape[-1] ** 0.5).masked_fill(hidden, -torch.inf).softmax(-1)
+    hidden = (distance < 0) | (distance > (len(k) if window_size_left is None else window_size_left))
+    return (torch.einsum("thd,khd->htk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
 
 
 def _segments(token_bounds, key_bounds, most_tokens, most_keys):
@@ -22,23 +22,23 @@ def _segments(token_bounds, key_bounds, most_tokens, most_keys):
         yield slice(a, b), slice(c, d)
 
 
-def _forward(q, k, v, token_bounds, key_bounds, most_tokens, most_keys, dropout, causal, debug, **window):
+def _forward(q, k, v, token_bounds, key_bounds, most_tokens, most_keys, dropout, causal, debug, **options):
     assert causal and not dropout
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     y = torch.full_like(q, torch.nan)
     for tokens, keys in _segments(token_bounds, key_bounds, most_tokens, most_keys):
-        y[tokens] = torch.einsum("htk,khd->thd", _weights(q[tokens], k[keys], window.get("window_size_left")), v[keys])
+        y[tokens] = torch.einsum("htk,khd->thd", _weights(q[tokens], k[keys], **options), v[keys])
     return y, *(torch.empty(0) for _ in range(4))
 
 
-def _backward(d_y, q, k, v, y, lse, token_bounds, key_bounds, most_tokens, most_keys, *_, **window):
+def _backward(d_y, q, k, v, y, lse, token_bounds, key_bounds, most_tokens, most_keys, *_, **options):
     groups = k.shape[1]
     k, v = (t.repeat_interleave(q.shape[1] // groups, 1) for t in (k, v))
     d_q, d_k, d_v = (torch.full_like(t, torch.nan) for t in (q, k, v))
     for tokens, keys in _segments(token_bounds, key_bounds, most_tokens, most_keys):
-        weights = _weights(q[tokens], k[keys], window.get("window_size_left"))
+        weights = _weights(q[tokens], k[keys], **options)
         d_weights = torch.einsum("thd,khd->htk", d_y[tokens], v[keys])
-        d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) / q.shape[-1] ** 0.5
+        d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * options["scale"]
         d_q[tokens] = torch.einsum("htk,khd->thd", d_scores, k[keys])
         d_k[keys] = torch.einsum("htk,thd->khd", d_scores, q[tokens])
         d_v[keys] = torch.einsum("htk,thd->khd", weights, d_y[tokens])

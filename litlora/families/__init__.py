@@ -1,7 +1,14 @@
-"""One small table per model family: its config keys and weight names."""
+"""One small table per model family: its config keys and weight names. Each file here is found by itself."""
 
-from litlora.families.llama import LLAMA
-from litlora.families.mistral import MISTRAL
-from litlora.families.qwen import QWEN2, QWEN3
+import importlib
+import pkgutil
 
-FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3)}
+from litlora.families.family import Family
+
+_TABLES = [
+    table
+    for module in pkgutil.iter_modules(__path__)
+    for table in vars(importlib.import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(table, Family)
+]
+FAMILIES = {table.model_type: table for table in sorted(_TABLES, key=lambda table: table.model_type)}

@@ -1,17 +1,18 @@
 """What a family's table holds, and the reading of the config keys that families share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any
 
+from litlora.families.settings import Settings, Unsupported, activation, rope_config
 from litlora.model.config import GPTConfig
-from litlora.model.rope import SCALINGS, RopeConfig
 
-Settings = Mapping[str, Any]  # config.json over the family's defaults
-
-
-class Unsupported(Exception):
-    """A config value that we don't implement. Its text names the value."""
+# Randomness and extra losses that act only in training. Each would tie the result to how the examples are packed.
+_REGULARISERS = (
+    *("attention_dropout", "hidden_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    *("router_jitter_noise", "output_router_logits"),
+)
+_NOT_A_DECODER = ("add_cross_attention", "use_bidirectional_attention")
 
 
 @dataclass(frozen=True)
@@ -20,45 +21,54 @@ class Family:
     defaults: Settings  # What Transformers assumes for a key that config.json leaves out
     config: Callable[[Settings], dict[str, Any]]  # The GPTConfig fields that are this family's own
     weights: Mapping[str, str]  # Our name of a module or linear part -> the checkpoint's, with {} for the block's index
+    keys: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a config key -> this family's
+    section: str | None = None  # The key that holds the text model's settings, in a multimodal model
+    other_weights: Callable[[GPTConfig], Mapping[str, str]] = lambda config: {}  # Those that depend on the config
+    loaded_as: Mapping[str, str] = field(default_factory=dict)  # How a name begins in the file -> in Transformers
+    optional_prefix: str = ""  # Of every name but the head's. Some files leave it out
+    transposed: bool = False  # The blocks' linear weights are stored as (in, out)
 
     def gpt_config(self, stored: Settings) -> GPTConfig:
-        settings = {**self.defaults, **stored}
-        if settings["hidden_act"] not in ("silu", "swish"):
-            raise Unsupported(f"hidden_act '{settings['hidden_act']}'")
-        if settings.get("attention_dropout"):
-            raise Unsupported(f"attention_dropout {settings['attention_dropout']} (set it to 0 to train without)")
-        heads = settings["num_attention_heads"]
+        settings = {**self.defaults, **self._text_settings(stored)}
+        settings |= {key: settings[own] for key, own in self.keys.items() if settings.get(own) is not None}
+        if asked := [key for key in _NOT_A_DECODER if settings.get(key)]:
+            raise Unsupported(asked[0])
+        own = self.config(settings)
+        width, heads, layers = (settings[key] for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
         shared = {
             "vocab_size": settings["vocab_size"],
-            "width": settings["hidden_size"],
-            "mlp_width": settings["intermediate_size"],
+            "width": width,
+            "mlp_width": settings["intermediate_size"] or 4 * width,
             "heads": heads,
             "kv_heads": settings.get("num_key_value_heads") or heads,
-            "head_size": settings.get("head_dim") or settings["hidden_size"] // heads,
+            "head_size": settings.get("head_dim") or width // heads,
             "context": settings["max_position_embeddings"],
-            "windows": (None,) * settings["num_hidden_layers"],
-            "rope": _rope_config(settings),
+            "windows": (None,) * layers,
             "norm_eps": settings["rms_norm_eps"],
             "tied_head": settings["tie_word_embeddings"],
+            "switched_off": tuple(f"{key} {settings[key]}".lower() for key in _REGULARISERS if settings.get(key)),
         }
-        return GPTConfig(**shared | self.config(settings))
+        if "activation" not in own:
+            shared["activation"] = activation(settings["hidden_act"], self.keys.get("hidden_act", "hidden_act"))
+        if "ropes" not in own:
+            shared["ropes"] = (rope_config(settings, partial="partial_rotary_factor" in self.defaults),) * layers
+        return GPTConfig(**shared | own)
+
+    def _text_settings(self, stored: Settings) -> Settings:
+        if self.section is None:
+            return stored
+        tied = stored.get("tie_word_embeddings", self.defaults["tie_word_embeddings"])  # The head is the wrapper's.
+        return {**(stored.get(self.section) or {}), "tie_word_embeddings": tied}
+
+    def loaded_name(self, stored: str) -> str:
+        """What Transformers calls a stored module once it is loaded, and so what PEFT calls it."""
+        return _replace_beginning(stored, self.loaded_as)
+
+    def stored_name(self, name: str) -> str:
+        """The name that Transformers saves a module or tensor under, given that name or any other that it reads."""
+        name = _replace_beginning(name, {loaded: stored for stored, loaded in self.loaded_as.items()})
+        return name if name.startswith((self.optional_prefix, self.weights["head"])) else self.optional_prefix + name
 
 
-def _rope_config(settings: Settings) -> RopeConfig:
-    """Transformers 4 spreads these over `rope_scaling` and top-level keys. Version 5 has them in `rope_parameters`."""
-    nested = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if any(isinstance(value, dict) for value in nested.values()):
-        raise Unsupported("rope_parameters that differ by layer")
-    context = settings["max_position_embeddings"]
-    given = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")} | nested
-    kind = given.get("rope_type", given.get("type", "default"))
-    if kind not in SCALINGS:
-        raise Unsupported(f"the RoPE type '{kind}'")
-    original = settings.get("original_max_position_embeddings") or given.get("original_max_position_embeddings")
-    given["original_max_position_embeddings"] = context if kind == "dynamic" else original or context
-    given["factor"] = given.get("factor") or context / given["original_max_position_embeddings"]
-    known = {field.name: given[field.name] for field in fields(RopeConfig) if given.get(field.name) is not None}
-    rope = RopeConfig(kind, **{key: tuple(v) if isinstance(v, list) else v for key, v in known.items()})  # type: ignore[arg-type]
-    if rope.partial_rotary_factor != 1 and kind != "proportional":
-        raise Unsupported(f"partial_rotary_factor {rope.partial_rotary_factor}")
-    return rope
+def _replace_beginning(name: str, replacements: Mapping[str, str]) -> str:
+    return next((new + name[len(old) :] for old, new in replacements.items() if name.startswith(old)), name)

@@ -1,6 +1,7 @@
 """Llama 1 to 3, and the models that reuse its layout, such as SmolLM2 and TinyLlama."""
 
 from litlora.families.family import Family
+from litlora.families.settings import attention_biases
 
 LLAMA = Family(
     model_type="llama",
@@ -18,11 +19,7 @@ LLAMA = Family(
         "attention_bias": False,
         "mlp_bias": False,
     },
-    config=lambda settings: {
-        "qkv_bias": settings["attention_bias"],
-        "projection_bias": settings["attention_bias"],
-        "mlp_bias": settings["mlp_bias"],
-    },
+    config=lambda settings: {"mlp_bias": settings["mlp_bias"], **attention_biases(settings)},
     weights={
         "embedding": "model.embed_tokens",
         "attention_norm": "model.layers.{}.input_layernorm",

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from litlora.families.family import Family, Settings, Unsupported
+from litlora.families.family import Family
 from litlora.families.llama import LLAMA
+from litlora.families.settings import Settings, Unsupported
 
 
 def _config(settings: Settings) -> dict[str, Any]:

@@ -1,18 +1,13 @@
 """Qwen2 and 2.5, with biases on q, k and v, and Qwen3, with a norm on each head of q and k."""
 
-from litlora.families.family import Family, Settings, Unsupported
+from litlora.families.family import Family
 from litlora.families.llama import LLAMA
+from litlora.families.settings import Settings, attention_biases, windows
 
 
 def _windows(settings: Settings) -> tuple[int | None, ...]:
     window = settings["sliding_window"] if settings["use_sliding_window"] else None
-    kinds = settings.get("layer_types") or [
-        "sliding_attention" if index >= settings["max_window_layers"] else "full_attention"
-        for index in range(settings["num_hidden_layers"])
-    ]
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
-        raise Unsupported(f"the layer type '{min(unknown)}'")
-    return tuple(window if kinds[i] == "sliding_attention" else None for i in range(settings["num_hidden_layers"]))
+    return windows({**settings, "sliding_window": window}, lambda index: index >= settings["max_window_layers"])
 
 
 QWEN2 = Family(
@@ -34,12 +29,7 @@ QWEN2 = Family(
 QWEN3 = Family(
     model_type="qwen3",
     defaults={**QWEN2.defaults, "head_dim": 128},
-    config=lambda settings: {
-        "windows": _windows(settings),
-        "qkv_bias": settings["attention_bias"],
-        "projection_bias": settings["attention_bias"],
-        "qk_norm": True,
-    },
+    config=lambda settings: {"windows": _windows(settings), "qk_norm": "each_head", **attention_biases(settings)},
     weights={
         **LLAMA.weights,
         "query_norm": "model.layers.{}.self_attn.q_norm",

@@ -1,6 +1,7 @@
 """What describes a decoder and its adapters."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -9,6 +10,8 @@ from litlora.model.rope import RopeConfig
 
 @dataclass(frozen=True)
 class GPTConfig:
+    """The defaults are Llama's."""
+
     vocab_size: int
     width: int
     mlp_width: int
@@ -17,17 +20,48 @@ class GPTConfig:
     head_size: int
     context: int
     windows: tuple[int | None, ...]  # One per block: the keys that a query sees, or None for all
-    rope: RopeConfig
+    ropes: tuple[RopeConfig | None, ...]  # One per block, or None where it turns nothing
     norm_eps: float
     tied_head: bool
+    embedding_scale: float = 1.0
+    learned_positions: bool = False  # A table of `context` rows, which no text may outgrow
+
+    norm: Literal["rms", "offset_rms", "layer"] = "rms"  # offset_rms scales by 1 + weight
+    norms_before: bool = True  # On the input of attention and of the MLP
+    norms_after: bool = False  # On their outputs
+    parallel: bool = False  # The MLP reads the block's input, as attention does
+    shared_norm: bool = False  # And through the same norm
+
+    # Three modules, or one whose rows are all q, all k, all v, or that for each key-value head in turn.
+    qkv_layout: Literal["apart", "stacked", "interleaved"] = "apart"
+    qk_norm: Literal["each_head", "all_heads"] | None = None
+    score_scale: float | None = None  # None: 1 / sqrt(head_size)
+    scores_shrink_with_depth: bool = False  # Block n, counted from 1, also divides them by n
+    score_cap: float | None = None
+
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    gated_mlp: bool = True
+    fused_gate_up: bool = False
+
     qkv_bias: bool = False
     projection_bias: bool = False
     mlp_bias: bool = False
-    qk_norm: bool = False
+    head_bias: bool = False
+    logit_cap: float | None = None
+    switched_off: tuple[str, ...] = ()  # The config's own dropouts and the like, with their values
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def rope(self) -> "GPTConfig":
+        return self
+
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether a token's result changes with the length of its example."""
+        return any(rope.kind in ("dynamic", "longrope") for rope in self.ropes if rope is not None)
 
 
 @dataclass(frozen=True)

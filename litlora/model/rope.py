@@ -28,10 +28,6 @@ class RopeConfig:
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
 
-    @property
-    def depends_on_length(self) -> bool:
-        return self.kind in ("dynamic", "longrope")
-
 
 def _blend(plain: Tensor, rope: RopeConfig, stretched_share: Tensor) -> Tensor:
     return torch.lerp(plain, plain / rope.factor, stretched_share.clamp(0, 1))
@@ -87,28 +83,31 @@ class RotaryAngles(nn.Module):
 
     def __init__(self, rope: RopeConfig, head_size: int) -> None:
         super().__init__()
-        self.rope, self.head_size, self.amplitude = rope, head_size, _amplitude(rope)
+        self.rope, self.amplitude = rope, _amplitude(rope)
+        self.turned = head_size if rope.kind == "proportional" else int(head_size * rope.partial_rotary_factor)
         with torch.device("cpu"):  # No file holds these, so they need real values even in a model on the meta device.
-            plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2) / head_size)
+            plain = 1.0 / rope.rope_theta ** (torch.arange(0, self.turned, 2) / self.turned)
             self.register_buffer("frequencies", SCALINGS[rope.kind](plain, rope), persistent=False)
             if rope.kind == "longrope":
                 self.register_buffer("long_frequencies", plain / torch.tensor(rope.long_factor), persistent=False)
 
-    def forward(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:  # 2 x (T,) -> 2 x (T, 1, E / 2)
+    def forward(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:  # 2 x (T,) -> 2 x (T, 1, pairs)
         frequencies, trained_length = self.frequencies, self.rope.original_max_position_embeddings
         if self.rope.kind == "longrope":
             frequencies = torch.where(lengths[:, None] > trained_length, self.long_frequencies, frequencies)
         elif self.rope.kind == "dynamic":
             stretch = 1 + self.rope.factor * (lengths[:, None] / trained_length - 1).clamp(min=0)
-            pairs = torch.arange(0, self.head_size, 2, device=lengths.device)
-            frequencies = frequencies / stretch ** (pairs / (self.head_size - 2))
+            pairs = torch.arange(0, self.turned, 2, device=lengths.device)
+            frequencies = frequencies / stretch ** (pairs / (self.turned - 2))
         angles = (positions[:, None] * frequencies)[:, None]
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
 
 class Rotation(nn.Module):
-    """Turns the pairs (i, i + E / 2) of each head."""
+    """Turns the pairs (i, i + pairs) of each head, and leaves what follows them as it is."""
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # (T, heads, E)
-        first, second = x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+        pairs = cos.shape[-1]
+        first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+        turned = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat([*(half.to(x.dtype) for half in turned), rest], -1)

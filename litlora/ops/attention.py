@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl
 
 from litlora.batch import Batch
-from litlora.ops.attention_cpu import tiled_attention
+from litlora.ops.attention_tiled import tiled_attention
 from litlora.ops.gather import gather_rows
 
 
@@ -19,17 +19,20 @@ def attention(
     v: Tensor,  # as k
     batch: Batch,
     window: int | None,  # A query sees this many keys, its own included
+    scale: float,  # Of the scores
+    cap: float | None = None,  # Their soft cap
 ) -> Tensor:  # (T, H, E)
     if batch.key_index is not None:
         k, v = gather_rows(k, batch.key_index), gather_rows(v, batch.key_index)
-    if has_flash_attention(q.device, q.dtype, q.shape[-1]):
-        return flash_attention(q, k, v, batch, window)
-    if q.is_cpu and q.dtype == torch.bfloat16 and len(q) > 1:
-        return tiled_attention(q, k, v, batch, window)
-    return attention_reference(q, k, v, batch, window)
+    if cap is None and has_flash_attention(q.device, q.dtype, q.shape[-1]):
+        return flash_attention(q, k, v, batch, window, scale)
+    sliding = window is not None and window < batch.longest  # Torch's kernel would make the hidden scores too.
+    if cap is not None or (q.is_cpu and len(q) > 1 and (q.dtype == torch.bfloat16 or sliding)):
+        return tiled_attention(q, k, v, batch, window, scale, cap)
+    return attention_reference(q, k, v, batch, window, scale)
 
 
-def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None) -> Tensor:
+def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float) -> Tensor:
     """Torch's own attention, a segment at a time. It runs on every device and in every dtype."""
     if q.is_cuda:  # Without flash attention, grouped heads would fall to the kernel that stores every score.
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
@@ -45,7 +48,7 @@ def attention_reference(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: i
             batch.masks[shape] = _causal_mask(*shape, like=q)
         q, k, v = (t.transpose(1, 2) for t in segment)
         y = F.scaled_dot_product_attention(
-            q, k, v, batch.masks.get(shape), is_causal=not masked and tokens > 1, enable_gqa=True
+            q, k, v, batch.masks.get(shape), is_causal=not masked and tokens > 1, scale=scale, enable_gqa=True
         )
         mixed.append(y[0].transpose(0, 1))
     return torch.cat(mixed)
@@ -57,13 +60,13 @@ def _causal_mask(tokens: int, keys: int, window: int | None, like: Tensor) -> Te
     return future if window is None else future + hidden.tril(keys - tokens - window)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None) -> Tensor:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float) -> Tensor:
     """All segments in one kernel. This is the op under `varlen_attn`, which lacks grouped heads on torch 2.11."""
     _prefer_hopper_kernel(q.device)
     sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     bounds = (batch.token_bounds, batch.key_bounds, batch.longest, batch.longest)
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, **sliding
+        q, k, v, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale, **sliding
     )[0]
 
 

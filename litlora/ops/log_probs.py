@@ -8,6 +8,7 @@ from torch import Tensor
 
 from litlora.batch import NO_TARGET
 from litlora.ops.adapted_matmul import exact_product
+from litlora.ops.soft_cap import soft_cap, soft_cap_
 from litlora.ops.triton_support import triton_works
 
 _CPU_CHUNK_BYTES = 24 * 2**20  # Larger blocks come fresh from the kernel each time, and their page faults show.
@@ -21,16 +22,25 @@ def log_probs_reference(
     targets: Tensor,  # (N,)
     low: Tensor | None = None,  # (N, R), the head adapter's inner activations
     up: Tensor | None = None,  # (V, R), scaled
+    bias: Tensor | None = None,  # (V,), frozen
+    cap: float | None = None,  # The logits' soft cap
 ) -> Tensor:  # (N,), float32, 0 at NO_TARGET
     logits = hidden @ weight.T if low is None or up is None else hidden @ weight.T + low @ up.T
-    return -F.cross_entropy(logits.float(), targets, ignore_index=NO_TARGET, reduction="none")
+    logits = soft_cap(logits.float() if bias is None else logits.float() + bias, cap)
+    return -F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="none")
 
 
 def log_probs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, low: Tensor | None = None, up: Tensor | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    bias: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Makes the logits a chunk at a time, and takes each chunk's gradient before dropping it."""
-    return _LogProbs.apply(hidden, weight, targets, low, up, torch.is_grad_enabled())
+    return _LogProbs.apply(hidden, weight, targets, low, up, bias, cap, torch.is_grad_enabled())
 
 
 def chunk_rows(vocab_size: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -41,26 +51,28 @@ def chunk_rows(vocab_size: int, dtype: torch.dtype, device: torch.device) -> int
 def softmax_gradient_reference_(
     logits: Tensor,  # (N, V), overwritten with the gradient of each row's result
     targets: Tensor,  # (N,)
+    bias: Tensor | None = None,  # (V,), which the logits still lack
+    cap: float | None = None,  # As they lack this
 ) -> Tensor:  # (N,), float32 log-probabilities. Rows with NO_TARGET hold finite values that mean nothing
     rows = _CPU_SOFTMAX_ROWS if logits.is_cpu else _GPU_SOFTMAX_ROWS
     wanted = targets.clamp(min=0)[:, None]
     pieces = []
     for piece, columns in zip(logits.split(rows), wanted.split(rows), strict=True):
-        every = piece.float().log_softmax(-1)
+        every = piece.float() if bias is None else piece.float().add_(bias)
+        slopes = None if cap is None else soft_cap_(every, cap)
+        every = every.log_softmax(-1)
         pieces.append(every.gather(1, columns))
-        piece.copy_(every.exp_().neg_())
-    result = torch.cat(pieces)[:, 0]
-    # Not `scatter_`, which on a CPU copies all of a 16-bit tensor to float32 and back.
-    logits[torch.arange(len(logits), device=logits.device), wanted[:, 0]] = -result.expm1().to(logits.dtype)
-    return result
+        every.exp_().neg_().scatter_(1, columns, -pieces[-1].expm1())
+        piece.copy_(every if slopes is None else every.mul_(slopes))
+    return torch.cat(pieces)[:, 0]
 
 
-def softmax_gradient_(logits: Tensor, targets: Tensor) -> Tensor:
+def softmax_gradient_(logits: Tensor, targets: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
     if logits.is_cuda and triton_works():
         from litlora.ops import softmax_triton  # Triton is not installed with CPU builds of torch.
 
-        return softmax_triton.softmax_gradient_(logits, targets)
-    return softmax_gradient_reference_(logits, targets)
+        return softmax_triton.softmax_gradient_(logits, targets, bias, cap)
+    return softmax_gradient_reference_(logits, targets, bias, cap)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -71,16 +83,25 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, low: Tensor | None, up: Tensor | None, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        low: Tensor | None,
+        up: Tensor | None,
+        bias: Tensor | None,
+        cap: float | None,
+        training: bool,
     ) -> Tensor:
         results, d_hidden = [], torch.empty_like(hidden)
         for rows in _chunks(hidden, weight):
             logits = exact_product(hidden[rows], weight, None if low is None else low[rows], up)
-            results.append(softmax_gradient_(logits, targets[rows]))
+            results.append(softmax_gradient_(logits, targets[rows], bias, cap))
             if training:
                 torch.mm(logits, weight, out=d_hidden[rows])
             del logits  # Or it would still be held while the next chunk is made.
-        ctx.save_for_backward(d_hidden, targets, *(() if low is None else (hidden, weight, low, up)))
+        ctx.save_for_backward(d_hidden, targets, *(() if low is None else (hidden, weight, low, up, bias)))
+        ctx.cap = cap
         return torch.cat(results).masked_fill_(targets == NO_TARGET, 0)
 
     @staticmethod
@@ -89,13 +110,13 @@ class _LogProbs(torch.autograd.Function):
         factors = d_result.masked_fill(targets == NO_TARGET, 0)[:, None]
         d_hidden = (d_hidden * factors).to(d_hidden.dtype)
         if not adapted:
-            return d_hidden, None, None, None, None, None
+            return d_hidden, *(None,) * 7
         # The gradient of `up` sums over tokens, each with a factor that is known only now, so make the logits again.
-        hidden, weight, low, up = adapted
+        hidden, weight, low, up, bias = adapted
         d_low, d_up = torch.empty_like(low), torch.zeros_like(up, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             d_logits = exact_product(hidden[rows], weight, low[rows], up)
-            softmax_gradient_(d_logits, targets[rows])
+            softmax_gradient_(d_logits, targets[rows], bias, ctx.cap)
             d_low[rows] = d_logits @ up * factors[rows]
             d_up += d_logits.T @ (low[rows] * factors[rows]).to(low.dtype)
-        return d_hidden, None, None, d_low, d_up.to(up.dtype), None
+        return d_hidden, None, None, d_low, d_up.to(up.dtype), None, None, None

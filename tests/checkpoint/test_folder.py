@@ -17,10 +17,9 @@ def folder(untied_qwen, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
         ({"quantization_config": {"quant_method": "gptq"}}, "is quantised"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"attention_dropout": 0.1}, "attention_dropout 0.1"),
         ({"rope_scaling": {"type": "spiral"}}, "RoPE type 'spiral'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"layer_types": ["linear_attention"] * 3}, "layer type 'linear_attention'"),

@@ -51,7 +51,7 @@ def spell_as_transformers_4(path):
 @torch.no_grad()
 def assert_logits_match(folder, examples, tolerance=2e-5):
     model, _ = tiny.load_model(folder)
-    batch, order = tiny.one_batch(examples, share_prefixes=not model.config.rope.depends_on_length)
+    batch, order = tiny.one_batch(examples, share_prefixes=not model.config.depends_on_length)
     # A new oracle each time, because its dynamic RoPE remembers the longest text that it has seen.
     expected = [oracles.logits_and_targets(oracles.transformers_model(folder), examples, [e])[0] for e in order]
     torch.testing.assert_close(model(replace(batch, targets=None)), torch.cat(expected), atol=tolerance, rtol=1e-5)

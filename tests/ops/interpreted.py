@@ -22,10 +22,11 @@ interpreter._convert_float = convert_as_a_gpu_does
 torch.manual_seed(0)
 for vocabulary, dtype in ((263, torch.float32), (40003, torch.float32), (20011, torch.float16)):
     logits, targets = (4 * torch.randn(4, vocabulary)).to(dtype), torch.tensor([0, vocabulary - 1, 77, -100])
-    expected = logits.clone()
-    results = softmax_triton.softmax_gradient_(logits, targets)
-    torch.testing.assert_close(results, softmax_gradient_reference_(expected, targets))
-    torch.testing.assert_close(logits, expected)
+    for bias, cap in ((None, None), (torch.randn(vocabulary).to(dtype), 30.0)):
+        ours, expected = logits.clone(), logits.clone()
+        results = softmax_triton.softmax_gradient_(ours, targets, bias, cap)
+        torch.testing.assert_close(results, softmax_gradient_reference_(expected, targets, bias, cap))
+        torch.testing.assert_close(ours, expected)
 
 # The interpreter has no bfloat16.
 for kind, capability in itertools.product(("int8", "fp8"), (86, 90)):

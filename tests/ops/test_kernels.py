@@ -48,8 +48,9 @@ def test_the_softmax_compiles(compile_for, capability, dtype):
     from litlora.ops.softmax_triton import softmax_gradient_
 
     kernels = compile_for(capability)
-    softmax_gradient_(torch.empty(4, 128256, dtype=dtype), torch.empty(4, dtype=torch.int64))
-    assert [kernel.metadata.shared <= 48 * 1024 for kernel in kernels] == [True]
+    for bias, cap in ((None, None), (torch.empty(128256, dtype=dtype), 30.0)):
+        softmax_gradient_(torch.empty(4, 128256, dtype=dtype), torch.empty(4, dtype=torch.int64), bias, cap)
+    assert [kernel.metadata.shared <= 48 * 1024 for kernel in kernels] == [True, True]
 
 
 @pytest.mark.parametrize(("capability", "kind"), [(80, "int8"), (86, "int8"), (90, "int8"), (89, "fp8"), (90, "fp8")])

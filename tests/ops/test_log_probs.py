@@ -29,6 +29,16 @@ def test_equals_the_reference(compare, vocabulary, adapted):
     )
 
 
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_a_bias_and_a_soft_cap_equal_the_reference(compare, cap):
+    targets, (hidden, weight, *adapter) = inputs(263, adapted=True)
+    compare(
+        lambda hidden, weight, *tail: log_probs(hidden, weight, targets.to(hidden.device), *tail, cap),
+        lambda hidden, weight, *tail: log_probs_reference(hidden, weight, targets, *tail, cap),
+        *(hidden, weight, *adapter, torch.randn(263)),
+    )
+
+
 def test_no_tensor_holds_the_logits_of_more_than_a_chunk():
     rows = []
 

@@ -1,0 +1,71 @@
+"""Reading the values of `config.json` that several families spell alike."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from litlora.model.rope import SCALINGS, RopeConfig
+
+Settings = Mapping[str, Any]  # config.json over the family's defaults
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Unsupported(Exception):
+    """A config value that we don't implement. Its text names the value."""
+
+
+def activation(name: str, key: str = "hidden_act") -> str:
+    if name not in _ACTIVATIONS:
+        raise Unsupported(f"{key} '{name}'")
+    return _ACTIVATIONS[name]
+
+
+def attention_biases(settings: Settings) -> dict[str, Any]:
+    return dict.fromkeys(("qkv_bias", "projection_bias"), settings["attention_bias"])
+
+
+def sliding_layers(settings: Settings, slides: Callable[[int], bool]) -> list[bool]:
+    """From `layer_types`, or in an older config from the family's rule for a block's index."""
+    kinds, blocks = settings.get("layer_types"), range(settings["num_hidden_layers"])
+    if not kinds:
+        return [slides(index) for index in blocks]
+    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise Unsupported(f"the layer type '{min(unknown)}'")
+    return [kinds[index] == "sliding_attention" for index in blocks]
+
+
+def windows(settings: Settings, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
+    return tuple(settings["sliding_window"] if sliding else None for sliding in sliding_layers(settings, slides))
+
+
+def rope_config(settings: Settings, partial: bool = False) -> RopeConfig:
+    """Transformers 4 spreads these over `rope_scaling` and top-level keys. Version 5 has them in `rope_parameters`.
+
+    `partial` says that the family can leave a part of each head unturned.
+    """
+    nested = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in nested.values()):
+        raise Unsupported("rope_parameters that differ by layer")
+    context = settings["max_position_embeddings"]
+    given = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")} | nested
+    kind = given.get("rope_type", given.get("type", "default"))
+    kind = settings.get("rope_type_aliases", {}).get(kind, kind)
+    if kind not in SCALINGS:
+        raise Unsupported(f"the RoPE type '{kind}'")
+    original = settings.get("original_max_position_embeddings") or given.get("original_max_position_embeddings")
+    given["original_max_position_embeddings"] = context if kind == "dynamic" else original or context
+    given["factor"] = given.get("factor") or context / given["original_max_position_embeddings"]
+    known = {field.name: given[field.name] for field in fields(RopeConfig) if given.get(field.name) is not None}
+    rope = RopeConfig(kind, **{key: tuple(v) if isinstance(v, list) else v for key, v in known.items()})  # type: ignore[arg-type]
+    # A proportional RoPE slows the other pairs to a halt, which is another pairing than cutting them off.
+    if rope.partial_rotary_factor != 1 and partial == (kind == "proportional"):
+        raise Unsupported(f"partial_rotary_factor {rope.partial_rotary_factor} with the RoPE type '{kind}'")
+    return rope

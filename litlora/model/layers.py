@@ -1,0 +1,67 @@
+"""What lies between the linear layers: embeddings, norms and activations."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litlora.model.config import Dtypes, GPTConfig
+from litlora.model.lora import frozen
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+class Embedding(nn.Module):
+    def __init__(self, rows: int, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = frozen(rows, width, dtype=dtype)
+
+    def forward(self, index: Tensor) -> Tensor:
+        return F.embedding(index, self.weight)
+
+
+class Norm(nn.Module):
+    """The config's kind of norm. Its result is ready for a matmul, or with `ends_branch` for the residual stream."""
+
+    def __init__(self, size: int, config: GPTConfig, dtypes: Dtypes, ends_branch: bool = False) -> None:
+        super().__init__()
+        self.kind, self.eps = config.norm, config.norm_eps
+        self.dtype = dtypes.residual if ends_branch else dtypes.weights
+        self.weight = frozen(size, dtype=dtypes.weights)
+        self.bias = frozen(size, dtype=dtypes.weights) if self.kind == "layer" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(torch.float32 if self.kind == "offset_rms" else torch.promote_types(x.dtype, self.dtype))
+        weight = self.weight.to(x.dtype)
+        if self.bias is not None:
+            return F.layer_norm(x, weight.shape, weight, self.bias.to(x.dtype), self.eps).to(self.dtype)
+        return F.rms_norm(x, weight.shape, 1 + weight if self.kind == "offset_rms" else weight, self.eps).to(self.dtype)
+
+
+class Cast(nn.Module):
+    """Stands where a block has no norm in front of a matmul."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+
+class Activation(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.kind, self.gated = config.activation, config.gated_mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.gated:
+            return _FUNCTIONS[self.kind](x)
+        gate, up = x.chunk(2, -1)
+        return _FUNCTIONS[self.kind](gate) * up
