@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from litlora.errors import CheckpointError, DataError, InputError, Interrupted, LitLoRAError, OptionError, TrainingError
 
 if TYPE_CHECKING:
+    from litlora.commands.download import download
     from litlora.commands.finetune_lora import finetune_lora
     from litlora.commands.inspect_data import inspect_data
     from litlora.commands.load import load
@@ -18,6 +19,7 @@ __all__ = [
     "LitLoRAError",
     "OptionError",
     "TrainingError",
+    "download",
     "finetune_lora",
     "inspect_data",
     "load",

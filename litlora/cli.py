@@ -12,6 +12,8 @@ from typing import Any
 import litlora
 from litlora.errors import InputError, Interrupted, LitLoRAError
 from litlora.options.command import parse_flags
+from litlora.options.download import DownloadOptions
+from litlora.options.litgpt import translate_command
 from litlora.options.run_flags import parse_run_flags
 
 
@@ -31,6 +33,7 @@ class Command:
 
 COMMANDS = {
     "finetune_lora": Command("Train LoRA adapters on one device or several."),
+    "download": Command("Download the files that litlora needs of a model.", DownloadOptions),
     "inspect_data": Command(
         "Show what a run with the same flags would train on.", json_help="Print every row as JSON."
     ),
@@ -38,10 +41,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    command = _command_parser().parse_args(arguments[:1]).command
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     try:
+        arguments = translate_command(list(sys.argv[1:] if argv is None else argv))
+        command = _command_parser().parse_args(arguments[:1]).command
         settings = COMMANDS[command].parse(command, arguments[1:])
         getattr(litlora, command)(**settings)
     except LitLoRAError as error:

@@ -16,6 +16,7 @@ from litlora.data.sources import find_files
 from litlora.data.split import hold_out
 from litlora.data.store import TracedExamples
 from litlora.data.untrained import ReadEmbedding, check_template
+from litlora.data.web import download_if_absent
 from litlora.errors import OptionError
 from litlora.options.data import DataOptions
 
@@ -91,7 +92,7 @@ def prepare(
             data, _ = tokenize(fallback, None, _UNTRAINED.format(tokens))
         elif untrained:
             data.notes.append(_PARTLY_UNTRAINED.format(tokens))
-    return _with_validation(data, options, seed)
+    return _with_validation(data, options, seed if options.seed is None else options.seed)
 
 
 def _find_datasets(
@@ -105,14 +106,16 @@ def _find_datasets(
         train = Dataset.of_files([DEMO], options, "the demo set")
         notes.append("No data was given, so this run uses a small model-written demo set. Give yours with --data FILE.")
     else:
-        splits = find_files(options.path, "train", access_token)
+        if options.url:
+            download_if_absent(options.url, Path(str(options.path)).expanduser())
+        splits = find_files(options.path, "train", access_token, options.download_dir)
         train, val_files = Dataset.of_files(splits.train, options), splits.val
         if splits.unused:
             notes.append(f"Left out {count_of(len(splits.unused), 'file')} by name: {splits.unused[:5]}.")
     if options.val_split_fraction == 0:
         return [train], notes
     if options.val_path is not None:
-        val_files = find_files(options.val_path, "val", access_token).val
+        val_files = find_files(options.val_path, "val", access_token, options.download_dir).val
     if val_files and options.val_split_fraction:
         notes.append("The data has a validation split, which is used in place of --data.val_split_fraction.")
     return [train, Dataset.of_files(val_files, options)] if val_files else [train], notes

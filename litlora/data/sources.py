@@ -23,7 +23,7 @@ class Splits:
     unused: list[str] = field(default_factory=list)
 
 
-def find_files(paths: str | list[str], wanted: str, access_token: str | None) -> Splits:
+def find_files(paths: str | list[str], wanted: str, access_token: str | None, cache: str | None = None) -> Splits:
     """A file that is named outright, or that has no split in its name, belongs to the `wanted` split."""
     splits = Splits()
     for name in [paths] if isinstance(paths, str) else paths:
@@ -35,7 +35,7 @@ def find_files(paths: str | list[str], wanted: str, access_token: str | None) ->
         elif path.exists():
             found, unused = {wanted: [path]}, []
         elif (hub := _HUB_DATASET.fullmatch(name)) and (name.startswith("hf://") or not _looks_local(path)):
-            found, unused = _download(name, hub[1], hub[2] or "", wanted, access_token)
+            found, unused = _download(name, hub[1], hub[2] or "", wanted, access_token, cache)
         else:
             raise DataError(f"There is no file or folder {name}. Check the path: it is read from {Path.cwd()}.")
         splits.train += found.get("train", [])
@@ -94,12 +94,15 @@ def _listed(files: list[PurePath]) -> str:
 
 
 def _download(
-    name: str, repository: str, inside: str, wanted: str, token: str | None
+    name: str, repository: str, inside: str, wanted: str, token: str | None, cache: str | None
 ) -> tuple[dict[str, list[Path]], list[str]]:
     import huggingface_hub
 
     def fetch(file: PurePath) -> Path:
-        return Path(huggingface_hub.hf_hub_download(repository, str(inside / file), repo_type="dataset", token=token))
+        path = str(inside / file)
+        return Path(
+            huggingface_hub.hf_hub_download(repository, path, repo_type="dataset", token=token, cache_dir=cache)
+        )
 
     try:
         listing = [

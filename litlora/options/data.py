@@ -17,10 +17,16 @@ class DataOptions:
 
     path: str | list[str] | None = None
     """A file, several files, a folder or a hub dataset. `--data FILE` is short for it. Unset, a demo set is used."""
+    url: str | None = None
+    """Where the file `data.path` is downloaded from, if it is absent."""
+    download_dir: str | None = None
+    """Where a hub dataset's files are kept. Unset, in the Hugging Face cache."""
     val_path: str | list[str] | None = None
     """Validation data. Unset, a share of the training rows is held out."""
     val_split_fraction: float | None = None
     """The share of rows to hold out. Unset, 0.05 up to 1,000 rows. 0 turns validation off."""
+    seed: int | None = None
+    """Fixes the validation split and the order of the rows. Unset, `seed` does."""
     mask_prompt: bool = True
     """Train on the answers and their stop token only."""
     prompt_style: PromptStyle = "auto"
@@ -50,6 +56,10 @@ class DataOptions:
         for name in ("path", "val_path", "chat_template", "response_marker", *_FIELD_OPTIONS):
             if getattr(self, name) in ("", []):
                 raise OptionError(f"--data.{name} is empty. Give it a value or leave it out.")
+        if self.url is not None and not (isinstance(self.path, str) and self.url.startswith(("https://", "http://"))):
+            raise OptionError("--data.url needs an http or https address, and one file to save it as in --data.path.")
+        if self.seed is not None and not 0 <= self.seed < 2**63:
+            raise OptionError(f"--data.seed is {self.seed}. Use at least 0 and less than 2**63.")
         if self.val_split_fraction is not None and not 0 <= self.val_split_fraction < 1:
             raise OptionError(
                 f"--data.val_split_fraction is {self.val_split_fraction}. Use at least 0 and less than 1."

@@ -12,6 +12,8 @@ import jsonargparse
 import yaml
 
 from litlora.errors import OptionError
+from litlora.options import litgpt
+from litlora.options.recipes import read_recipe, shown_name
 from litlora.options.run import FinetuneOptions
 
 PathLike = str | os.PathLike[str]
@@ -23,7 +25,13 @@ _TYPES = {name: kind for name, kind in _FIELDS.items() if name not in _GROUPS} |
 }
 OPTION_NAMES = list(_TYPES)
 _SINGLE_VALUES = (str, os.PathLike, int, float, NoneType)
-_MAX_RECIPE_BYTES = 2**20
+# Pairs that can't both be set. Setting the first takes the second out of the recipe, since a flag beats the recipe.
+_DISPLACES = (
+    ("data.val_path", "data.val_split_fraction"),
+    ("data.val_split_fraction", "data.val_path"),
+    ("data.chat_template", "data.prompt_style"),
+    ("data.response_marker", "data.mask_prompt"),
+)
 
 
 class Parser(jsonargparse.ArgumentParser):
@@ -34,14 +42,14 @@ class Parser(jsonargparse.ArgumentParser):
         raise OptionError(f"{cause} (see --help for the options and their values).") from None
 
 
-def _read_value(text: str) -> Any:
+def read_value(text: str) -> Any:
     """As YAML, except that only `null` is nothing. YAML takes a marker such as `####` for a comment."""
     value = jsonargparse.get_loader("yaml")(text)
     return text if value is None and text != "null" else value
 
 
 def option_parser(**settings: Any) -> Parser:
-    jsonargparse.set_loader("litlora", _read_value, exceptions=(yaml.YAMLError,))
+    jsonargparse.set_loader("litlora", read_value, exceptions=(yaml.YAMLError,))
     parser = Parser(allow_abbrev=False, parser_mode="litlora", **settings)
     parser.add_class_arguments(FinetuneOptions)
     return parser
@@ -64,8 +72,10 @@ def parse_options(
         rows, overrides["data"] = overrides["data"], {"path": None}
     if checkpoint_dir is not None:
         overrides["checkpoint_dir"] = checkpoint_dir
-    recipe = {} if config is None else _flatten(_read_recipe(Path(config)), f" in {config}")
-    given = recipe | _flatten(overrides)
+    recipe = {} if config is None else _flatten(read_recipe(config), f" in {shown_name(config)}")
+    flags = _flatten(overrides)
+    displaced = {second for first, second in _DISPLACES if flags.get(first) is not None}
+    given = litgpt.translate({name: value for name, value in recipe.items() if name not in displaced}, flags)
     if not isinstance(given.get("access_token"), str | None):  # The parser's error would quote it.
         raise OptionError("access_token must be a string.")
     checked = option_parser().parse_object(
@@ -81,10 +91,14 @@ def parse_options(
     return FinetuneOptions(**{name: parsed[name] for name in _FIELDS} | groups), rows
 
 
-def write_recipe(options: FinetuneOptions, path: Path) -> None:
+def recipe_text(options: FinetuneOptions) -> str:
     settings = dataclasses.asdict(options)
     del settings["access_token"]
-    path.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def write_recipe(options: FinetuneOptions, path: Path) -> None:
+    path.write_text(recipe_text(options), encoding="utf-8")
 
 
 def _free_form(name: str, value: Any) -> bool:
@@ -100,29 +114,12 @@ def _describes_data(data: Any) -> bool:
     return data is None or isinstance(data, str | os.PathLike | _GROUPS["data"])
 
 
-def _read_recipe(path: Path) -> Mapping[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_RECIPE_BYTES:
-            raise OptionError(f"The recipe {path} is over 1 MiB. Is it a data file? Pass that with --data.")
-        recipe = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise OptionError(f"Can't read the recipe {path}: {error.strerror}. Check the path.") from None
-    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a token.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise OptionError(f"{path}:{line} is not valid YAML: {error.problem}. Mend that line.") from None
-    except (yaml.YAMLError, RecursionError):
-        raise OptionError(f"{path} is not a YAML recipe. Save it as UTF-8 text of `option: value` lines.") from None
-    if not isinstance(recipe, dict | None):
-        raise OptionError(f"{path} is not a recipe. It should hold `option: value` lines.")
-    return recipe or {}
-
-
 def _flatten(settings: Mapping[str, Any], where: str = "", group: str = "") -> dict[str, Any]:
     """One entry per dotted name, so that setting one key of a group keeps the recipe's others."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        name = f"{group}{key}"
-        if name in OPTION_NAMES:
+        name = litgpt.short_name(f"{group}{key}")
+        if name in OPTION_NAMES or name in litgpt.KEYS:
             flat[name] = _plain(value)
         elif name not in _GROUPS:
             refuse_unknown(name, OPTION_NAMES, where)
@@ -132,6 +129,8 @@ def _flatten(settings: Mapping[str, Any], where: str = "", group: str = "") -> d
             flat |= _flatten(value or {}, where, f"{name}.")
         elif name == "data":
             flat["data.path"] = _plain(value)
+        elif name == "optimizer" and isinstance(value, str):
+            flat["optimizer.class_path"] = value
         else:
             example = next(option for option in OPTION_NAMES if option.startswith(f"{name}."))
             raise OptionError(f"'{name}'{where} is a group of options. Set its keys, such as {example}.")

@@ -5,9 +5,11 @@ import re
 from typing import Any
 
 import jsonargparse
+import yaml
 
 from litlora.errors import OptionError
-from litlora.options.parsing import OPTION_NAMES, option_parser, refuse_unknown
+from litlora.options import litgpt
+from litlora.options.parsing import OPTION_NAMES, option_parser, parse_options, read_value, recipe_text, refuse_unknown
 
 
 def parse_run_flags(command: str, summary: str, arguments: list[str], json_help: str | None) -> dict[str, Any]:
@@ -16,12 +18,20 @@ def parse_run_flags(command: str, summary: str, arguments: list[str], json_help:
     usage = f"litlora {command} [MODEL] [--config RECIPE] [--data FILE] [--OPTION VALUE ...]"
     parser = option_parser(prog=f"litlora {command}", description=summary, usage=usage)
     parser.add_argument("model", nargs="?", metavar="MODEL", help="Short for --checkpoint_dir.")
-    parser.add_argument("--config", metavar="RECIPE", help="A YAML file of these options. Flags beat it.")
-    known = [*OPTION_NAMES, "config", "help"]
+    parser.add_argument(
+        "--config",
+        metavar="RECIPE",
+        help="A YAML file of these options, its address, or a name such as llama-3.1-8b/qlora. Flags beat it.",
+    )
+    parser.add_argument("--print_config", action="store_true", help="Print every option as a recipe, and stop.")
+    known = [*OPTION_NAMES, "config", "print_config", "help"]
     if json_help:
         parser.add_argument("--json", type=bool, default=False, nargs="?", const=True, help=json_help)
         known.append("json")
 
+    if sum(argument.partition("=")[0] == "--config" for argument in arguments) > 1:
+        raise OptionError("--config was given twice. Keep one recipe, and give what differs as flags.")
+    unchecked, arguments = _set_aside(arguments)
     arguments = _expand_data(arguments)
     for argument in arguments:
         flag = re.match(r"--(\w[\w.-]*)", argument)
@@ -31,7 +41,51 @@ def parse_run_flags(command: str, summary: str, arguments: list[str], json_help:
     model = settings.pop("model", None)
     if model and settings.setdefault("checkpoint_dir", model) != model:
         raise OptionError(f"Two models were named: {model} and {settings['checkpoint_dir']}. Keep one.")
+    settings |= unchecked
+    if settings.pop("print_config", False):
+        _print_config(settings)
+        raise SystemExit(0)
     return settings
+
+
+def _set_aside(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """LitGPT's flags, whose values are checked once they are translated, and the arguments for the parser."""
+    unchecked: dict[str, Any] = {}
+    rest: list[str] = []
+    waiting = list(reversed(arguments))
+    while waiting:
+        argument = waiting.pop()
+        if not argument.startswith("--"):
+            rest.append(argument)
+            continue
+        name, equals, text = argument[2:].partition("=")
+        name = litgpt.short_name(name)
+        has_value = equals or (waiting and not waiting[-1].startswith("--"))
+        text = text if equals or not has_value else waiting[-1]
+        is_group = name == "optimizer" or (name == "data" and text.startswith("{"))
+        if not (is_group or name in litgpt.KEYS or (name in litgpt.WIDER_KEYS and has_value)):
+            rest.append(f"--{name}={text}" if equals else f"--{name}")
+            continue
+        if not has_value:
+            raise OptionError(f"--{name} has no value. Give it one, or leave it out for the default.")
+        if not equals:
+            waiting.pop()
+        try:
+            value = read_value(text)
+        except yaml.YAMLError:
+            value = text
+        if isinstance(value, dict) and is_group:
+            unchecked |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            unchecked["optimizer.class_path" if is_group else name] = value
+    return unchecked, rest
+
+
+def _print_config(settings: dict[str, Any]) -> None:
+    options = {name: value for name, value in settings.items() if name not in ("config", "json")}
+    if "config" not in settings:
+        options.setdefault("checkpoint_dir", "MODEL")
+    print(recipe_text(parse_options(None, settings.get("config"), options)[0]), end="")
 
 
 def _expand_data(arguments: list[str]) -> list[str]:

@@ -1,8 +1,10 @@
 """Against a hub of our own on the loopback interface."""
 
 import hashlib
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,21 +13,36 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import tiny
 
 COMMIT = "c" * 40
 
 
 @pytest.fixture
 def hub(tied_llama, tmp_path):
-    """Serves org/model and org/gated, and runs the command line against them."""
-    files = {path.name: path.read_bytes() for path in tied_llama.iterdir()} | {"pytorch_model.bin": b"never needed"}
+    """Serves a few repositories under org/, and runs the command line against them."""
+    small = {path.name: path.read_bytes() for path in tied_llama.glob("*.json")}
+    small |= {"chat_template.jinja": b"From the hub. " + tiny.TEMPLATE.encode(), "README.md": b"never needed"}
+    torch.save(load_file(tied_llama / "model.safetensors"), pickled := io.BytesIO())
+    old = small | {"pytorch_model.bin": pickled.getvalue(), "training_args.bin": b"never needed"}
+    both = old | {"model.safetensors": (tied_llama / "model.safetensors").read_bytes()}
+    repositories = {
+        "model": both,
+        "gated": both,
+        "old": old,
+        "mamba": both | {"config.json": b'{"model_type": "mamba"}'},
+    }
     fetched = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path, headers, status = urlsplit(self.path).path, {"X-Repo-Commit": COMMIT}, 200
             name = path.rpartition("/")[2]
-            if "/org/model" not in path and "/org/gated" not in path:
+            files = repositories.get(re.search(r"/org/(\w+)|$", path)[1])
+            if files is None:
                 status, body, headers = 404, b"{}", {"X-Error-Code": "RepoNotFound"}
             elif "/tree/" in path:
                 entries = [{"type": "file", "path": n, "size": len(c), "oid": "0" * 40} for n, c in files.items()]
@@ -51,11 +68,11 @@ def hub(tied_llama, tmp_path):
         def log_message(self, *_):
             pass
 
-    def finetune(*arguments, **variables):
+    def finetune(*arguments, command=("finetune_lora", "--train.max_steps=1"), **variables):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "cache"), **variables}
-        command = [sys.executable, "-m", "litlora", "finetune_lora", *arguments, "--train.max_steps=1"]
+        command = [sys.executable, "-m", "litlora", *command, *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     finetune.fetched = fetched
@@ -93,3 +110,34 @@ def test_a_checkpoints_folder_is_filled_and_then_used_for_its_hub_id(hub, tmp_pa
     assert (tmp_path / "checkpoints/org/model/model.safetensors").is_file()
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     assert hub("org/model", HF_HUB_OFFLINE="1").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "weights"),
+    [
+        (["org/model"], {"model.safetensors"}),
+        (["--repo_id", "org/old", "--convert_checkpoint", "false"], {"pytorch_model.bin"}),
+        (["org/model", "--tokenizer_only", "true"], set()),
+    ],
+)
+def test_download_fetches_only_what_is_read(hub, arguments, weights, tmp_path):
+    done = hub(*arguments, command=["download"])
+    assert done.returncode == 0, done.stderr
+    small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    assert set(hub.fetched) == {path.name for path in tmp_path.glob("checkpoints/org/*/[!.]*")} == small | weights
+
+
+def test_download_refuses_an_architecture_before_its_weights(hub):
+    done = hub("org/mamba", command=["download"])
+    assert done.returncode == 2 and "'mamba'" in done.stderr and "model.safetensors" not in hub.fetched
+
+
+def test_a_folder_that_litgpt_filled_gets_its_chat_template_and_nothing_else(hub, tied_llama, tmp_path):
+    folder = shutil.copytree(tied_llama, tmp_path / "checkpoints/org/model")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    (folder / "model_config.yaml").write_text("name: model\n")
+    tiny.edit_json(folder / "tokenizer_config.json", remove=["chat_template"])
+    assert "the Alpaca style, as the model has no template" in hub("org/model", HF_HUB_OFFLINE="1").stdout
+    assert hub("org/model", "--out_dir", "run").returncode == 0 and set(hub.fetched) == {"chat_template.jinja"}
+    assert (tmp_path / "run/final/chat_template.jinja").read_text().startswith("From the hub.")

@@ -281,7 +281,7 @@ def hub(monkeypatch, tmp_path):
             raise OSError("404 for an address with ?signature=secret")
         return names
 
-    def hf_hub_download(repo_id, filename, *, repo_type, token):
+    def hf_hub_download(repo_id, filename, *, repo_type, token, cache_dir):
         downloaded.append(filename)
         return str(tmp_path / filename)
 

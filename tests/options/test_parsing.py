@@ -76,8 +76,3 @@ def test_a_bad_recipe_gets_one_paragraph(recipe, message, tmp_path):
     with pytest.raises(OptionError, match=message) as caught:
         parse(recipe, tmp_path, "org/model")
     assert "\n" not in str(caught.value) and "hf_secret" not in str(caught.value)
-
-
-@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("config_hub/**/*.yaml")), ids=str)
-def test_every_recipe_of_the_hub_parses(recipe):
-    assert "/" in parse_options(None, recipe, {})[0].checkpoint_dir
