@@ -8,6 +8,9 @@ import torch
 
 from litlora.checkpoint.files import read_json
 from litlora.checkpoint.hub import Source
+from litlora.checkpoint.quantised import read_scheme
+from litlora.checkpoint.quantised.scheme import PackedTensor, Scheme
+from litlora.checkpoint.storage import RoundedWeight, Weight, packable_layers, require_one_format
 from litlora.checkpoint.weights import StoredTensor, list_tensors
 from litlora.errors import CheckpointError
 from litlora.families import FAMILIES
@@ -15,6 +18,8 @@ from litlora.families.family import Family, Unsupported
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear
+from litlora.quant.layout import Layout
+from litlora.quant.quantise import chosen_layout
 
 READ_ELEMENTS = 2**22  # The most to read at once, so that loading holds little beyond what it keeps.
 
@@ -26,6 +31,7 @@ class Checkpoint:
     source: Source
     model_type: str
     config: GPTConfig
+    scheme: Scheme | None  # Of a quantised checkpoint
 
     @classmethod
     def open(cls, model: str, token: str | None = None, revision: str | None = None) -> "Checkpoint":
@@ -40,11 +46,12 @@ class Checkpoint:
                 f"{model} has the architecture '{model_type}', which litlora does not implement. "
                 f"Choose a model of one of these: {', '.join(FAMILIES)}."
             )
-        if stored.get("quantization_config"):
-            raise CheckpointError(f"{model} is quantised, which litlora can't read. Use its unquantised version.")
         try:
-            checkpoint = cls(source, model_type, FAMILIES[model_type].gpt_config(stored))
+            config = FAMILIES[model_type].gpt_config(stored)
+            checkpoint = cls(source, model_type, config, read_scheme(source.folder, stored))
             checkpoint.empty_model(LoRAConfig(), Dtypes())
+        except CheckpointError:
+            raise
         except Unsupported as error:
             raise CheckpointError(f"{path} asks for {error}, which litlora does not implement.") from None
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
@@ -55,9 +62,23 @@ class Checkpoint:
     def family(self) -> Family:
         return FAMILIES[self.model_type]
 
-    def empty_model(self, lora: LoRAConfig, dtypes: Dtypes) -> GPT:
+    def empty_model(self, lora: LoRAConfig, dtypes: Dtypes, quantize: str | None = None) -> GPT:
+        """On the meta device. Quantised weights have their packed sizes."""
+        require_one_format(self.source.name, self.scheme, quantize, dtypes.matmul)
         with torch.device("meta"):
-            return GPT(self.config, lora, dtypes)
+            model = GPT(self.config, lora, dtypes)
+        for name, layer in packable_layers(model):
+            if self.scheme is not None:
+                layouts = {self._stored_layout(self.stored_module(name, part), layer.inputs) for part in layer.parts}
+                # A layer whose parts are stored in different ways holds them all dense.
+                if len(layouts) == 1 and (layout := layouts.pop()):
+                    layer.store_as(layout)
+            elif quantize:
+                layer.store_as(chosen_layout(quantize, layer.inputs))
+        return model
+
+    def _stored_layout(self, module: str, inputs: int) -> Layout | None:
+        return self.scheme and self.scheme.expected_layout(module, inputs)
 
     def stored_module(self, module: str, part: str = "") -> str:
         """The checkpoint's name for one of our modules, such as `blocks.3.mlp_norm`, or for a linear layer's part."""
@@ -87,23 +108,38 @@ class Checkpoint:
 
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
-        tensors: dict[str, StoredTensor] = {}
-        for path in self.source.weight_files(token):
-            tensors |= list_tensors(path)
+        listed = {name: t for path in self.source.weight_files(token) for name, t in list_tensors(path).items()}
+        tensors = listed if self.scheme is None else self.scheme.weights(listed)
         embedding, head = (tensors.get(self.stored_module(name) + ".weight") for name in ("embedding", "head"))
         config = self.config
         if config.tied_head and embedding and head and not _equal(embedding, head):
             config = replace(config, tied_head=False)  # As Transformers does: a stored head that differs is kept.
-        checkpoint = WeightedCheckpoint(self.source, self.model_type, config, tensors)
+        checkpoint = WeightedCheckpoint(self.source, self.model_type, config, self.scheme, tensors)
         list(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
         return checkpoint
 
 
 @dataclass(frozen=True)
 class WeightedCheckpoint(Checkpoint):
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, StoredTensor | PackedTensor]
 
-    def stored_parameters(self, model: GPT) -> Iterator[tuple[str, list[StoredTensor]]]:
+    def _stored_layout(self, module: str, inputs: int) -> Layout | None:
+        stored = self.tensors.get(f"{module}.weight")
+        return stored.layout if isinstance(stored, PackedTensor) else None
+
+    def rounded_weights(self, quantize: str | None) -> dict[str, Weight]:
+        """Those that `quantize` changes, as (out, in) with the values that a run sees, by their names on disk."""
+        if not quantize or self.scheme is not None:
+            return {}
+        model = self.empty_model(LoRAConfig(), Dtypes())
+        stacks = dict(self.stored_parameters(model))
+        return {
+            stored.name: RoundedWeight(stored, chosen_layout(quantize, layer.inputs))
+            for name, layer in packable_layers(model)
+            for stored in stacks[f"{name}.weight"]
+        }
+
+    def stored_parameters(self, model: GPT) -> Iterator[tuple[str, list[Weight]]]:
         for parameter, shapes in self.stored_shapes(model):
             yield parameter, [self._tensor(name, shape) for name, shape in shapes.items()]
 
@@ -112,7 +148,7 @@ class WeightedCheckpoint(Checkpoint):
         self.require_token(max(ids, default=0))
         return embedding.rows(0, embedding.shape[0])[list(ids)].float().numpy()
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         stored = self.tensors.get(name)
         if stored is None or stored.shape != shape or not stored.is_float:
             found = "lacks it" if stored is None else f"holds {stored.dtype} {list(stored.shape)}"
@@ -123,7 +159,7 @@ class WeightedCheckpoint(Checkpoint):
         return stored
 
 
-def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+def _equal(first: Weight, second: Weight) -> bool:
     step = max(1, READ_ELEMENTS // first.shape[-1])
     return first.shape == second.shape and all(
         torch.equal(first.rows(row, row + step).float(), second.rows(row, row + step).float())

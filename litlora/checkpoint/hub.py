@@ -17,6 +17,7 @@ _DOWNLOADS = "checkpoints"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

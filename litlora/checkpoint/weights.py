@@ -1,5 +1,7 @@
 """Reading rows of a checkpoint's safetensors or `.bin` files."""
 
+import json
+import math
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,7 +19,9 @@ from litlora.errors import CheckpointError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference. Each may be cut into shards.
 _FLOAT_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_DTYPE_NAMES = _FLOAT_DTYPES | {torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3"}
+_DTYPE_NAMES = _FLOAT_DTYPES | {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8"}
+_DTYPE_NAMES |= {torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0"}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 @contextmanager
@@ -63,6 +68,7 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    start: int = 0  # Its first byte in a safetensors file
 
     @property
     def is_float(self) -> bool:
@@ -75,8 +81,14 @@ class StoredTensor:
         # The file is mapped anew for each read. One long-lived handle would keep every page it touched resident.
         if self.path.suffix == ".bin":
             return _map_pickle(self.path)[self.name][index].clone(memory_format=torch.contiguous_format)
-        with open_safetensors(self.path) as file:
-            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
+        # Not with `safe_open`, which parses the header each time. That of a mixture of experts runs to megabytes.
+        dtype = _DTYPES[self.dtype]
+        try:
+            mapped = np.memmap(self.path, np.uint8, "c", self.start, (math.prod(self.shape) * dtype.itemsize,))
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Can't read {self.path}: {error}. Download or copy it again.") from None
+        wanted = torch.from_numpy(mapped).view(*self.shape, dtype.itemsize)[index]
+        return (wanted.clone() if self.start % dtype.itemsize else wanted).view(dtype)[..., 0]
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -86,6 +98,11 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             name: StoredTensor(path, name, tuple(tensor.shape), _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
             for name, tensor in _map_pickle(path).items()
         }
-    with open_safetensors(path) as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {name: StoredTensor(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+    with open_safetensors(path), path.open("rb") as file:  # The library checks the header against the file.
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, name, tuple(entry["shape"]), entry["dtype"], 8 + size + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }

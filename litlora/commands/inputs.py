@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
+from litlora.checkpoint.storage import require_one_format
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.prepare import PreparedData, prepare
 from litlora.errors import OptionError
@@ -20,6 +21,7 @@ class Inputs:
 
 def read_inputs(options: FinetuneOptions, rows: object | None) -> Inputs:
     checkpoint = Checkpoint.open(options.checkpoint_dir, options.access_token)
+    require_one_format(checkpoint.source.name, checkpoint.scheme, options.quantize, options.matmul)
     config = checkpoint.config
     if (options.lora_layers or 0) > config.layers:
         raise OptionError(f"lora_layers is {options.lora_layers}, but the model has {config.layers} blocks. Lower it.")

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from litlora.model.config import Dtypes, LoRAConfig
-from litlora.ops import eight_bit
+from litlora.ops import eight_bit, packed_matmul
 from litlora.ops.adapted_matmul import adapted_matmul, frozen_matmul
 from litlora.ops.dropout import KEY_RANGE, keyed_dropout
 from litlora.ops.log_probs import log_probs
+from litlora.ops.unpack import unpack
+from litlora.quant.layout import Layout
+from litlora.quant.quantise import quantise
 
 
 def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -23,6 +26,7 @@ class LoRALinear(nn.Module):
     """
 
     channel_keys: Tensor
+    tables: Tensor | None  # One per part, where the layout has them. They come from the checkpoint
 
     def __init__(
         self, inputs: int, parts: dict[str, int], bias: bool, lora: LoRAConfig, dtypes: Dtypes, ends_block: bool = False
@@ -37,6 +41,8 @@ class LoRALinear(nn.Module):
             self.weight = frozen(outputs, inputs, dtype=self.dtype)
         else:
             self.weight = frozen(outputs, eight_bit.packed_width(inputs), dtype=torch.float32)
+        self.layout: Layout | None = None
+        self.register_buffer("tables", None, persistent=False)
         self.bias = frozen(outputs, dtype=self.dtype) if bias else None
         if self.adapted:
             self.lora_a = nn.Parameter(torch.empty(len(self.adapted) * lora.rank, inputs, dtype=torch.float32))
@@ -44,9 +50,33 @@ class LoRALinear(nn.Module):
             keys = torch.empty(len(self.adapted), inputs, dtype=torch.int64)
             self.register_buffer("channel_keys", keys, persistent=False)
 
+    def store_as(self, layout: Layout) -> None:
+        """Hold the weight quantised. For a layer on the meta device."""
+        self.layout, self.arithmetic = layout, layout.name
+        with self.weight.device:
+            self.weight = frozen(len(self.weight), layout.starts["end"], dtype=torch.float32)
+        self.tables = layout.empty_tables(len(self.parts), self.weight.device)
+
     def pack(self, rows: Tensor) -> Tensor:
-        """Rows of the checkpoint's weight, as `weight` holds them."""
+        """Dense rows, as `weight` holds them."""
+        if self.layout is not None:
+            return quantise(rows, self.layout)
         return rows if self.arithmetic == "exact" else eight_bit.pack(rows, self.arithmetic)
+
+    def dense_rows(self, start: int, stop: int) -> Tensor:  # (n, in), in `dtype`
+        """The inverse of `pack`. A sharded weight must be gathered."""
+        rows = self.weight[start:stop]
+        if self.layout is not None:
+            return unpack(rows, self.arithmetic, self.tables, self.dtype)
+        return (
+            rows if self.arithmetic == "exact" else eight_bit.dense(rows, self.arithmetic, self.inputs).to(self.dtype)
+        )
+
+    def workspace_bytes(self, device_type: str) -> int:
+        """What a pass holds for a moment to unpack the weight, whatever the number of tokens."""
+        if self.layout is None:
+            return 0
+        return packed_matmul.workspace_bytes(self.layout, sum(self.parts.values()), self.dtype, device_type)
 
     def initial_values(self, seed: int, name: str) -> dict[str, Tensor]:
         """A as PEFT draws it, B at zero, and dropout's keys. Each part's depend on the seed and its name alone."""
@@ -59,10 +89,11 @@ class LoRALinear(nn.Module):
         return {"lora_a": torch.cat(downs), "lora_b": torch.zeros(self.lora_b.shape), "channel_keys": torch.stack(keys)}
 
     def forward(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:  # (T, in) -> (T, out)
+        how = self.arithmetic, self.ends_block, self.tables
         if self.adapted and dropout_keys is None:
-            y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), self.arithmetic, self.ends_block)
+            y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), *how)
         else:
-            y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), self.arithmetic, self.ends_block)
+            y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), *how)
         return y if self.bias is None else y + self.bias
 
     def _tail(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

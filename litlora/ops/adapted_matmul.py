@@ -1,4 +1,7 @@
-"""A frozen matmul plus its adapters' low-rank product, in exact or 8-bit arithmetic."""
+"""A frozen matmul plus its adapters' low-rank product, in exact or 8-bit arithmetic.
+
+`arithmetic` is `exact` for a dense weight, `int8` or `fp8`, or the name of a quantised weight's layout.
+"""
 
 from contextvars import ContextVar
 from typing import Any
@@ -6,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litlora.ops import eight_bit
+from litlora.ops import eight_bit, packed_matmul
+from litlora.quant.layout import named_layout
 
 _recomputing = ContextVar("recomputing", default=False)
 
@@ -31,14 +35,20 @@ def adapted_matmul_reference(
 
 
 def adapted_matmul(
-    x: Tensor, weight: Tensor, down: Tensor, up: Tensor, arithmetic: str = "exact", ends_block: bool = False
+    x: Tensor,
+    weight: Tensor,
+    down: Tensor,
+    up: Tensor,
+    arithmetic: str = "exact",
+    ends_block: bool = False,
+    tables: Tensor | None = None,
 ) -> Tensor:
     """Each pass adds its two products inside one matmul, which saves a read and a write of the result.
 
-    In 8-bit arithmetic, `weight` is packed. `ends_block` says that no backward pass reads the result or anything that
-    is made from it within the block, so that recomputation can leave it out.
+    `ends_block` says that no backward pass reads the result or anything that is made from it within the block, so that
+    recomputation can leave it out. `tables` are those of a layout that has them.
     """
-    return _Matmul.apply(x, weight, down, None, up, arithmetic, ends_block)
+    return _Matmul.apply(x, weight, down, None, up, arithmetic, ends_block, tables)
 
 
 def frozen_matmul(
@@ -48,9 +58,10 @@ def frozen_matmul(
     up: Tensor | None,
     arithmetic: str = "exact",
     ends_block: bool = False,
+    tables: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + low @ up.T`, for a layer with no adapters or with adapters that don't read `x` as it is."""
-    return _Matmul.apply(x, weight, None, low, up, arithmetic, ends_block)
+    return _Matmul.apply(x, weight, None, low, up, arithmetic, ends_block, tables)
 
 
 class _Matmul(torch.autograd.Function):
@@ -64,33 +75,42 @@ class _Matmul(torch.autograd.Function):
         up: Tensor | None,
         arithmetic: str,
         ends_block: bool,
+        tables: Tensor | None,
     ) -> Tensor:
         low = low if down is None else x @ down.T
-        ctx.save_for_backward(None if down is None else x, weight, down, low, up)
+        ctx.save_for_backward(None if down is None else x, weight, down, low, up, tables)
         ctx.arithmetic, ctx.inputs = arithmetic, x.shape[1]
-        return forward_product(x, weight, low, up, arithmetic, ends_block)
+        return forward_product(x, weight, low, up, arithmetic, ends_block, tables)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, down, low, up = ctx.saved_tensors
+        x, weight, down, low, up, tables = ctx.saved_tensors
         d_low, d_up = (None, None) if up is None else (d_y @ up, d_y.T @ low)
         if down is None or d_low is None:
-            d_x = backward_product(d_y, weight, None, None, ctx.arithmetic, ctx.inputs)
-            return d_x, None, None, d_low, d_up, None, None
-        d_x = backward_product(d_y, weight, d_low, down.T, ctx.arithmetic, ctx.inputs)
-        return d_x, None, d_low.T @ x, None, d_up, None, None
+            d_x = backward_product(d_y, weight, None, None, ctx.arithmetic, ctx.inputs, tables)
+            return d_x, None, None, d_low, d_up, None, None, None
+        d_x = backward_product(d_y, weight, d_low, down.T, ctx.arithmetic, ctx.inputs, tables)
+        return d_x, None, d_low.T @ x, None, d_up, None, None, None
 
 
 # Ops of their own, which the compiler can't see into: torch 2.11 turns an `addmm_` that it finds inside an autograd
 # function into wrong gradients.
 @torch.library.custom_op("litlora::forward_product", mutates_args=())
 def forward_product(
-    x: Tensor, weight: Tensor, low: Tensor | None, up: Tensor | None, arithmetic: str, ends_block: bool
+    x: Tensor,
+    weight: Tensor,
+    low: Tensor | None,
+    up: Tensor | None,
+    arithmetic: str,
+    ends_block: bool,
+    tables: Tensor | None,
 ) -> Tensor:
     if ends_block and _recomputing.get():
         return _forward_shape(x, weight)
     if arithmetic == "exact":
         return exact_product(x, weight, low, up)
+    if arithmetic not in eight_bit.CODES:
+        return packed_matmul.forward(x, weight, named_layout(arithmetic), tables, low, up)
     if not _on_tensor_cores(x):
         return eight_bit.forward_reference(x, weight, arithmetic, low, up)
     from litlora.ops import eight_bit_triton  # Triton is not installed with CPU builds of torch.
@@ -100,10 +120,18 @@ def forward_product(
 
 @torch.library.custom_op("litlora::backward_product", mutates_args=())
 def backward_product(
-    d_y: Tensor, weight: Tensor, low: Tensor | None, up: Tensor | None, arithmetic: str, inputs: int
+    d_y: Tensor,
+    weight: Tensor,
+    low: Tensor | None,
+    up: Tensor | None,
+    arithmetic: str,
+    inputs: int,
+    tables: Tensor | None,
 ) -> Tensor:
     if arithmetic == "exact":
         return exact_product(d_y, weight.T, low, up)
+    if arithmetic not in eight_bit.CODES:
+        return packed_matmul.backward(d_y, weight, named_layout(arithmetic), tables, low, up)
     if not _on_tensor_cores(d_y):
         return eight_bit.backward_reference(d_y, weight, arithmetic, low, up, inputs)
     from litlora.ops import eight_bit_triton
@@ -125,5 +153,7 @@ def _forward_shape(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 
 @backward_product.register_fake
-def _backward_shape(d_y: Tensor, weight: Tensor, low: Any, up: Any, arithmetic: str, inputs: int) -> Tensor:
+def _backward_shape(
+    d_y: Tensor, weight: Tensor, low: Any, up: Any, arithmetic: str, inputs: int, tables: Any
+) -> Tensor:
     return d_y.new_empty((d_y.shape[0], inputs))

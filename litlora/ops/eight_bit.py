@@ -36,6 +36,12 @@ def unpack(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:  # -> views: cod
     return weight[:, :-_TRAILER].view(CODES[kind][0]), weight[:, -_TRAILER]
 
 
+def dense(weight: Tensor, kind: str, inputs: int) -> Tensor:  # (out, packed_width(in)) -> (out, in), float32
+    codes, scales = unpack(weight, kind)
+    rows = codes.float() * scales[:, None]
+    return (_rotate(rows) if kind == "int8" else rows)[:, :inputs]
+
+
 @functools.cache
 def hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(size, size) of 1 and -1, in blocks of ROTATION along the diagonal. Scaled, it is its own inverse."""

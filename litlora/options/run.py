@@ -9,6 +9,7 @@ from litlora.options.data import DataOptions
 
 Precision = Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"]
 WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none"]
+Quantize = Literal["nf4", "int8", "bnb.nf4", "bnb.nf4-dq", "bnb.int8-training"]
 Accelerator = Literal["auto", "cuda", "mps", "cpu"]
 
 
@@ -118,6 +119,8 @@ class FinetuneOptions:
     """How several ranks shard the model. `none` gives each a whole copy, and `auto` picks it where that fits."""
     precision: Precision | None = None
     """Unset, bfloat16 where it is native; else float16 on a GPU, unless the model overflows it; else float32."""
+    quantize: Quantize | None = None
+    """Store the blocks' frozen weights in 4 bits (`nf4`, as QLoRA) or 8. A quantised checkpoint needs no flag."""
     matmul: Literal["exact", "int8", "fp8"] = "exact"
     """Store and multiply the blocks' frozen weights in 8 bits: half the memory, and close to `exact` but not equal."""
     grad_checkpoint: Literal["auto"] | bool = "auto"

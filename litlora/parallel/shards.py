@@ -1,16 +1,19 @@
 """A rank's rows of each parameter: finding them, filling them and gathering them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from litlora.checkpoint.folder import READ_ELEMENTS, WeightedCheckpoint
-from litlora.checkpoint.weights import StoredTensor
+from litlora.checkpoint.quantised.scheme import PackedTensor
+from litlora.checkpoint.storage import Weight
 from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear
+
+Progress = Callable[[int, int], None]  # Given the bytes that are filled, and those in all
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -24,28 +27,52 @@ def _first_row(tensor: Tensor) -> int:
     return tensor.device_mesh.get_local_rank() * math.ceil(len(tensor) / tensor.device_mesh.size())
 
 
-def load_frozen(model: GPT, checkpoint: WeightedCheckpoint, device: torch.device) -> None:
+def load_frozen(
+    model: GPT, checkpoint: WeightedCheckpoint, device: torch.device, progress: Progress | None = None
+) -> None:
     """Give a model on the meta device its memory, and read only this rank's rows of the frozen weights into it."""
     tables = dict(model.angles.named_buffers())
     model.to_empty(device=device)
     for name, table in tables.items():
         model.angles.get_buffer(name).copy_(table)
-    for name, stack in checkpoint.stored_parameters(model):
+    fill_frozen(model, checkpoint, progress=progress)
+
+
+def fill_frozen(
+    model: GPT, checkpoint: WeightedCheckpoint, names: Container[str] | None = None, progress: Progress | None = None
+) -> None:
+    """Read the named frozen parameters, or all, which have their memory. A weight's `tables` are made with it."""
+    stacks = {name: stack for name, stack in checkpoint.stored_parameters(model) if names is None or name in names}
+    done, total = 0, sum(local(model.get_parameter(name)).nbytes for name in stacks)
+    for name, stack in stacks.items():
         parameter, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        layer = module if isinstance(module, LoRALinear) and parameter is module.weight else None
         shard, first = local(parameter), _first_row(parameter)
-        pack = module.pack if isinstance(module, LoRALinear) and parameter is module.weight else lambda rows: rows
-        for stored in stack:
-            for place, rows in _overlap(stored, first, len(shard)):
-                shard[place].copy_(pack(rows.to(device)))
+        for part, stored in enumerate(stack):
+            for start, stop in _overlap(stored, first, len(shard)):
+                shard[start - first : stop - first].copy_(_held_rows(layer, stored, part, start, stop, shard.device))
             first -= stored.shape[0]
+        if layer is not None and layer.tables is not None:
+            tables = torch.stack([stored.table() for stored in stack if isinstance(stored, PackedTensor)])
+            layer.tables = tables.to(shard.device if layer.tables.is_meta else layer.tables.device)
+        done += shard.nbytes
+        if progress is not None:
+            progress(done, total)
 
 
-def _overlap(stored: StoredTensor, first: int, count: int) -> Iterator[tuple[slice, Tensor]]:
+def _overlap(stored: Weight, first: int, count: int) -> Iterator[tuple[int, int]]:
     """Those of the `count` rows from `first` that `stored` has, in pieces. `first` may lie outside it."""
     end, step = min(first + count, stored.shape[0]), max(1, READ_ELEMENTS // math.prod(stored.shape[1:]))
-    for start in range(max(first, 0), end, step):
-        stop = min(start + step, end)
-        yield slice(start - first, stop - first), stored.rows(start, stop)
+    return ((start, min(start + step, end)) for start in range(max(first, 0), end, step))
+
+
+def _held_rows(
+    layer: LoRALinear | None, stored: Weight, part: int, start: int, stop: int, device: torch.device
+) -> Tensor:
+    if layer is not None and layer.layout is not None and isinstance(stored, PackedTensor):
+        return stored.packed_rows(start, stop, part, device)
+    rows = stored.rows(start, stop).to(device)
+    return rows if layer is None else layer.pack(rows)
 
 
 def initialise_adapters(model: GPT, seed: int) -> None:

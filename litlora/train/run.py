@@ -103,7 +103,7 @@ def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
 def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Trainer:
     release_memory()
     free, used = min(ranks.gather((memory.free_bytes(ranks.device, ranks.count), memory.used_bytes(ranks.device))))
-    model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision, job.options.matmul))
+    model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision, job.options.matmul), job.options.quantize)
     plan = ranks.gather(
         make_plan(job.options, model, precision, job.train, Hardware(ranks.device, ranks.count, free, used))
     )[0]
@@ -114,11 +114,13 @@ def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Train
 def _opening_lines(job: Job, model: GPT, plan: Plan) -> str:
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(math.prod(shape) for _, shapes in job.checkpoint.stored_shapes(model) for shape in shapes.values())
+    stored = job.options.quantize if job.checkpoint.scheme is None else job.checkpoint.scheme.label
     switches = ("grad_checkpoint", "compile", "cuda_graphs")
     settings = [
         f"{job.devices.count} x {job.devices.type}",
         f"wrap_policy {plan.wrap_policy}",
         f"precision {plan.precision}",
+        *([f"quantize {stored}"] if stored else []),
         f"matmul {job.options.matmul}",
         *(f"{name} {str(getattr(plan, name)).lower()}" for name in switches),
         f"up to {plan.micro_batch_tokens:,} tokens a pass",

@@ -1,0 +1,70 @@
+"""Products with a quantised weight, of which one tile at a time is dense.
+
+A tile always spans the dimension that is summed: whole rows going forward, whole columns going backward. So no partial
+sum is rounded, and nothing is held that grows with the tokens.
+"""
+
+import torch
+from torch import Tensor
+
+from litlora.ops.unpack import reference_bytes, unpack_into
+from litlora.quant.layout import Layout
+
+_CPU_TILE_BYTES, _GPU_TILE_BYTES = 8 * 2**20, 64 * 2**20
+_ALIGNMENT = 128  # Of a tile's edges. It suits the matmul kernels, and keeps words and the usual groups whole.
+
+
+def forward(
+    x: Tensor,  # (T, in)
+    weight: Tensor,  # (out, words)
+    layout: Layout,
+    tables: Tensor | None,
+    low: Tensor | None,  # (T, R)
+    up: Tensor | None,  # (out, R)
+) -> Tensor:  # (T, out): x @ W.T + low @ up.T
+    y, beta = _start(x, len(weight), low, up)
+    size = _tile_size(len(weight), layout.inputs, x.dtype, x.device.type)
+    space = x.new_empty(size, layout.inputs)
+    for rows, result in zip(weight.split(size), y.split(size, 1), strict=True):
+        tile = space[: len(rows)]
+        unpack_into(rows, layout, tables, 0, tile)
+        result.addmm_(x, tile.T, beta=beta)
+    return y
+
+
+def backward(
+    d_y: Tensor,  # (T, out)
+    weight: Tensor,  # (out, words)
+    layout: Layout,
+    tables: Tensor | None,
+    low: Tensor | None,  # (T, R)
+    up: Tensor | None,  # (in, R)
+) -> Tensor:  # (T, in): d_y @ W + low @ up.T
+    d_x, beta = _start(d_y, layout.inputs, low, up)
+    size = _tile_size(layout.inputs, len(weight), d_y.dtype, d_y.device.type)
+    space = d_y.new_empty(size * len(weight))
+    for index, result in enumerate(d_x.split(size, 1)):
+        tile = space[: len(weight) * result.shape[1]].view(len(weight), -1)
+        unpack_into(weight, layout, tables, index * size, tile)
+        result.addmm_(d_y, tile, beta=beta)
+    return d_x
+
+
+def workspace_bytes(layout: Layout, outputs: int, dtype: torch.dtype, device_type: str) -> int:
+    """The most that either pass holds beside its result. On CUDA, that is with Triton."""
+    sides = (outputs, layout.inputs), (layout.inputs, outputs)
+    weights = max(_tile_size(cut, whole, dtype, device_type) * whole for cut, whole in sides)
+    return weights * dtype.itemsize + (0 if device_type == "cuda" else reference_bytes(layout, weights, device_type))
+
+
+def _start(x: Tensor, width: int, low: Tensor | None, up: Tensor | None) -> tuple[Tensor, int]:
+    """What the tiles' products are added to, and the factor that it gets."""
+    return (x.new_empty(len(x), width), 0) if low is None or up is None else (low @ up.T, 1)
+
+
+def _tile_size(cut: int, whole: int, dtype: torch.dtype, device_type: str) -> int:
+    """Tiles are about equal, since a thin last one would leave most of a GPU idle."""
+    budget = _CPU_TILE_BYTES if device_type == "cpu" else _GPU_TILE_BYTES
+    most, steps = max(1, budget // (whole * dtype.itemsize * _ALIGNMENT)), -(-cut // _ALIGNMENT)
+    count = -(-steps // most)
+    return min(cut, -(-steps // count) * _ALIGNMENT)

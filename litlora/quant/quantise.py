@@ -1,0 +1,44 @@
+"""Quantising while loading. A row's bytes depend on that row alone, and on no sum, whose order could vary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litlora.quant.codebooks import code_values, scale_levels
+from litlora.quant.layout import Layout, pack_codes
+
+NF4_GROUP = 64
+_SMALLEST_TOP = 1e-38  # Keeps the reciprocal of an all-zero group's largest value finite.
+
+
+def chosen_layout(quantize: str, inputs: int) -> Layout:
+    """For a value of the option `quantize`."""
+    if quantize in ("int8", "bnb.int8-training"):
+        return Layout(inputs, "integer", 8, inputs)
+    if quantize == "bnb.nf4":
+        return Layout(inputs, "nf4", 4, NF4_GROUP)
+    assert quantize in ("nf4", "bnb.nf4-dq"), quantize
+    return Layout(inputs, "nf4", 4, NF4_GROUP, "uint8", run=-(-inputs // NF4_GROUP))
+
+
+def quantise(rows: Tensor, layout: Layout) -> Tensor:  # (n, in) -> (n, words)
+    """The steps and their order are those that give bitsandbytes' codes."""
+    groups = F.pad(rows.float(), (0, -layout.inputs % layout.group)).unflatten(1, (-1, layout.group))
+    tops = groups.abs().amax(2)
+    if layout.values == "integer":
+        codes = (groups * (127 / tops.clamp(min=127 * _SMALLEST_TOP))[..., None]).round_().add_(128)
+        return layout.join(codes=codes.flatten(1), scales=tops / 127, zeros=torch.full_like(tops, 128))
+    codes = _nearest(groups, tops, code_values("nf4", rows.device)).flatten(1)[:, : layout.inputs]
+    return layout.join(codes=pack_codes(codes, 4), **(_quantise_scales(tops) if layout.nested else {"scales": tops}))
+
+
+def _quantise_scales(scales: Tensor) -> dict[str, Tensor]:
+    offset = scales.sort(1).values[:, scales.shape[1] // 2, None]  # The levels are finest around the median.
+    centred = scales - offset
+    tops = centred.abs().amax(1)
+    return {"scales": _nearest(centred, tops, scale_levels(scales.device)), "offset": offset, "second_scales": tops}
+
+
+def _nearest(groups: Tensor, tops: Tensor, levels: Tensor) -> Tensor:
+    scaled = groups * tops.clamp(min=_SMALLEST_TOP).reciprocal()[..., None]
+    return torch.bucketize(scaled.contiguous(), (levels[:-1] + levels[1:]) / 2, out_int32=True)
