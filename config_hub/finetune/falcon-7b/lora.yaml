@@ -1,0 +1,2 @@
+checkpoint_dir: tiiuae/falcon-7b
+out_dir: out/finetune/falcon-7b

@@ -1,0 +1,4 @@
+# Gated: accept its terms on the hub first.
+checkpoint_dir: google/gemma-3-4b-it
+out_dir: out/finetune/gemma3-4b-qlora
+quantize: nf4

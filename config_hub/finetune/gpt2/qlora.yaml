@@ -1,0 +1,6 @@
+# Small enough for a CPU. A model of this size takes a higher rate than the default.
+checkpoint_dir: openai-community/gpt2
+out_dir: out/finetune/gpt2-qlora
+quantize: nf4
+optimizer:
+  lr: 5.0e-4

@@ -1,0 +1,6 @@
+# Gated: accept its terms on the hub first. For two GPUs of 80 GB.
+checkpoint_dir: meta-llama/Meta-Llama-3-70B-Instruct
+out_dir: out/finetune/llama-3-70b
+devices: 2
+train:
+  max_seq_length: 2048

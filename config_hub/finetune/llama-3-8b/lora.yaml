@@ -1,0 +1,3 @@
+# Gated: accept its terms on the hub first.
+checkpoint_dir: meta-llama/Meta-Llama-3-8B-Instruct
+out_dir: out/finetune/llama-3-8b

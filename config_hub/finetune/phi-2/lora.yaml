@@ -1,0 +1,2 @@
+checkpoint_dir: microsoft/phi-2
+out_dir: out/finetune/phi-2

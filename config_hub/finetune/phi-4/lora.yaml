@@ -1,0 +1,2 @@
+checkpoint_dir: microsoft/phi-4
+out_dir: out/finetune/phi-4

@@ -1,0 +1,3 @@
+checkpoint_dir: Qwen/Qwen2.5-7B-Instruct
+out_dir: out/finetune/qwen2.5-7b-qlora
+quantize: nf4

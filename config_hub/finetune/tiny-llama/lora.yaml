@@ -1,0 +1,2 @@
+checkpoint_dir: TinyLlama/TinyLlama-1.1B-Chat-v1.0
+out_dir: out/finetune/tiny-llama
