@@ -19,7 +19,15 @@ from litlora.errors import CheckpointError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference. Each may be cut into shards.
 _FLOAT_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_DTYPE_NAMES = _FLOAT_DTYPES | {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8"}
+DTYPE_NAMES = _FLOAT_DTYPES | {  # As safetensors spells them
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.float8_e4m3fn: "F8_E4M3",
+}
 _DTYPE_NAMES |= {torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0"}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
@@ -95,7 +103,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Reads only the file's header."""
     if path.suffix == ".bin":
         return {
-            name: StoredTensor(path, name, tuple(tensor.shape), _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
+            name: StoredTensor(path, name, tuple(tensor.shape), DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
             for name, tensor in _map_pickle(path).items()
         }
     with open_safetensors(path), path.open("rb") as file:  # The library checks the header against the file.

@@ -1,0 +1,68 @@
+"""Writing sharded safetensors a piece at a time. The library's own writer needs a whole file's tensors in memory."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from litlora.checkpoint.files import write_json
+from litlora.checkpoint.weights import DTYPE_NAMES
+
+SHARD_BYTES = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: Callable[[], Iterable[Tensor]]  # Its rows in order, in its dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_shards(folder: Path, tensors: Sequence[LazyTensor], shard_bytes: int = SHARD_BYTES) -> None:
+    """Named as Transformers names them, with an index if there are several."""
+    shards: list[list[LazyTensor]] = [[]]
+    room = shard_bytes
+    for tensor in tensors:
+        if shards[-1] and tensor.nbytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(tensor)
+        room -= tensor.nbytes
+    total, count = sum(tensor.nbytes for tensor in tensors), len(shards)
+    files = {f"model-{number:05d}-of-{count:05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    if count == 1:
+        files = {"model.safetensors": shards[0]}
+    else:
+        weight_map = {tensor.name: name for name, shard in files.items() for tensor in shard}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+
+    with tqdm(desc="Writing", total=total, unit="B", unit_scale=True, leave=False, delay=1, disable=None) as bar:
+        for name, shard in files.items():
+            shard.sort(key=lambda tensor: -tensor.dtype.itemsize)  # So that each starts at a multiple of its item size.
+            with (folder / name).open("wb") as file:
+                file.write(_header(shard))
+                for piece in (piece for tensor in shard for piece in tensor.pieces()):
+                    bar.update(file.write(piece.contiguous().view(-1).view(torch.uint8).numpy().data))
+
+
+def _header(tensors: Sequence[LazyTensor]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for tensor in tensors:
+        span = [start, start + tensor.nbytes]
+        entries[tensor.name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        start = span[1]
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
