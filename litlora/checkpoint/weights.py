@@ -27,9 +27,9 @@ DTYPE_NAMES = _FLOAT_DTYPES | {  # As safetensors spells them
     torch.uint8: "U8",
     torch.bool: "BOOL",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e8m0fnu: "F8_E8M0",
 }
-_DTYPE_NAMES |= {torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0"}
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 @contextmanager
@@ -90,7 +90,7 @@ class StoredTensor:
         if self.path.suffix == ".bin":
             return _map_pickle(self.path)[self.name][index].clone(memory_format=torch.contiguous_format)
         # Not with `safe_open`, which parses the header each time. That of a mixture of experts runs to megabytes.
-        dtype = _DTYPES[self.dtype]
+        dtype = DTYPES[self.dtype]
         try:
             mapped = np.memmap(self.path, np.uint8, "c", self.start, (math.prod(self.shape) * dtype.itemsize,))
         except (OSError, ValueError) as error:
