@@ -86,9 +86,9 @@ class Checkpoint:
         return self.family.weights[part or name].format(*block[1:])
 
     def stored_shapes(self, model: GPT) -> Iterator[tuple[str, dict[str, tuple[int, ...]]]]:
-        """Each frozen parameter's name, with the names and shapes of the tensors whose stacked rows make it."""
+        """Each parameter's name, adapters aside, with the names and shapes of the tensors whose rows make it."""
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and not model.lora.every_weight:
                 continue
             path, _, kind = name.rpartition(".")
             module = model.get_submodule(path)

@@ -65,4 +65,5 @@ FALCON = Family(
         "head": "lm_head",
     },
     other_weights=lambda config: _PARALLEL_NORMS if config.parallel and not config.shared_norm else {},
+    has_padding_row=False,
 )

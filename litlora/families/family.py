@@ -27,6 +27,10 @@ class Family:
     loaded_as: Mapping[str, str] = field(default_factory=dict)  # How a name begins in the file -> in Transformers
     optional_prefix: str = ""  # Of every name but the head's. Some files leave it out
     transposed: bool = False  # The blocks' linear weights are stored as (in, out)
+    has_padding_row: bool = True  # Transformers gives its embedding `pad_token_id` as `padding_idx`
+    starts_branches_small: bool = (
+        False  # A new model's output projections are drawn smaller, by the root of their count
+    )
 
     def gpt_config(self, stored: Settings) -> GPTConfig:
         settings = {**self.defaults, **self._text_settings(stored)}
@@ -48,6 +52,10 @@ class Family:
             "tied_head": settings["tie_word_embeddings"],
             "switched_off": tuple(f"{key} {settings[key]}".lower() for key in _REGULARISERS if settings.get(key)),
         }
+        shared["initial_deviation"] = settings.get("initializer_range") or 0.02
+        padding, vocabulary = settings.get("pad_token_id"), settings["vocab_size"]
+        if self.has_padding_row and isinstance(padding, int) and -vocabulary <= padding < vocabulary:
+            shared["padding_token"] = padding % vocabulary
         if "activation" not in own:
             shared["activation"] = activation(settings["hidden_act"], self.keys.get("hidden_act", "hidden_act"))
         if "ropes" not in own:

@@ -58,6 +58,7 @@ GEMMA = Family(
     defaults={
         **LLAMA.defaults,
         "vocab_size": 256000,
+        "pad_token_id": 0,
         "hidden_size": 3072,
         "intermediate_size": 24576,
         "num_hidden_layers": 28,

@@ -51,4 +51,6 @@ GPT2 = Family(
     },
     optional_prefix="transformer.",
     transposed=True,
+    has_padding_row=False,
+    starts_branches_small=True,
 )

@@ -42,4 +42,5 @@ GPT_NEOX = Family(
         "head": "embed_out",
     },
     loaded_as={"embed_out": "lm_head"},
+    has_padding_row=False,
 )

@@ -6,7 +6,7 @@ from litlora.families.settings import attention_biases
 
 OLMO2 = Family(
     model_type="olmo2",
-    defaults={**LLAMA.defaults, "vocab_size": 50304, "rms_norm_eps": 1e-5},
+    defaults={**LLAMA.defaults, "vocab_size": 50304, "pad_token_id": 1, "rms_norm_eps": 1e-5},
     config=lambda settings: {
         "norms_before": False,
         "norms_after": True,

@@ -41,6 +41,7 @@ PHI3 = Family(
     defaults={
         **LLAMA.defaults,
         "vocab_size": 32064,
+        "pad_token_id": 32000,
         "hidden_size": 3072,
         "intermediate_size": 8192,
         "max_position_embeddings": 4096,

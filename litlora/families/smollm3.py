@@ -22,6 +22,7 @@ SMOLLM3 = Family(
     defaults={
         **LLAMA.defaults,
         "vocab_size": 128256,
+        "pad_token_id": 128004,
         "hidden_size": 2048,
         "num_hidden_layers": 36,
         "num_attention_heads": 16,

@@ -24,6 +24,8 @@ class GPTConfig:
     norm_eps: float
     tied_head: bool
     embedding_scale: float = 1.0
+    padding_token: int | None = None  # Looking it up gives its row no gradient
+    initial_deviation: float = 0.02  # Of a new model's random weights
     learned_positions: bool = False  # A table of `context` rows, which no text may outgrow
 
     norm: Literal["rms", "offset_rms", "layer"] = "rms"  # offset_rms scales by 1 + weight
@@ -73,6 +75,7 @@ class LoRAConfig:
     alpha: float = 1
     dropout: float = 0.0
     first_layer: int = 0
+    every_weight: bool = False  # The model's own weights train, as float32 parameters that are cast where they are used
 
 
 @dataclass(frozen=True)

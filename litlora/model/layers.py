@@ -22,8 +22,8 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight = frozen(rows, width, dtype=dtype)
 
-    def forward(self, index: Tensor) -> Tensor:
-        return F.embedding(index, self.weight)
+    def forward(self, index: Tensor, padding: int | None = None) -> Tensor:
+        return F.embedding(index, self.weight, padding)
 
 
 class Norm(nn.Module):

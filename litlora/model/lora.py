@@ -94,7 +94,7 @@ class LoRALinear(nn.Module):
             y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), *how)
         else:
             y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), *how)
-        return y if self.bias is None else y + self.bias
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def _tail(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         return (self._low(x, dropout_keys), self._up()) if self.adapted else (None, None)

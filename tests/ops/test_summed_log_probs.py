@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from litlora.batch import NO_TARGET
+from litlora.ops.log_probs import log_probs_reference
+from litlora.ops.summed_log_probs import summed_log_probs
+from litlora.ops.weight_gradient import weight_gradient, weight_gradient_reference
+
+
+@pytest.mark.parametrize(("biased", "cap"), [(False, None), (True, 2.0)])
+def test_equals_the_reference(compare, biased, cap, monkeypatch):
+    monkeypatch.setattr("litlora.ops.summed_log_probs.trained_chunk_rows", lambda *_: 16)
+    targets = torch.randint(263, (41,))
+    targets[5::7] = NO_TARGET
+    inputs = [torch.randn(41, 24), 0.3 * torch.randn(263, 24), *[torch.randn(263)] * biased]
+    compare(
+        lambda x, weight, bias=None: summed_log_probs(x, weight.float(), targets.to(x.device), bias, cap),
+        lambda x, weight, bias=None: log_probs_reference(x, weight, targets, bias=bias, cap=cap).sum(0, keepdim=True),
+        *(tensor.requires_grad_() for tensor in inputs),
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_float16_weight_gradient_may_exceed_float16s_range(device):
+    d_y, x = (30 + torch.randn(512, width, device=device, dtype=torch.float16) for width in (8, 16))
+    expected = weight_gradient_reference(d_y.cpu().double(), x.cpu().double())
+    assert expected.min() > 65504
+    torch.testing.assert_close(weight_gradient(d_y, x).cpu(), expected, rtol=1e-4, atol=0)
