@@ -3,6 +3,7 @@
 import gc
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -10,38 +11,73 @@ import torch.distributed as dist
 from litlora.errors import OptionError
 from litlora.options.run import Accelerator
 
+Launcher = Literal["torchrun", "srun"]
+_RANK_VARIABLES = {"torchrun": "RANK", "srun": "SLURM_PROCID"}
+
 
 @dataclass(frozen=True)
 class Devices:
     type: str
     count: int  # On this machine
+    nodes: int = 1
+    launcher: Launcher | None = None  # What started the ranks, if we don't
+
+    @property
+    def ranks(self) -> int:
+        return self.count * self.nodes
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process speaks and writes for the run."""
+        return self.launcher is None or os.environ[_RANK_VARIABLES[self.launcher]] == "0"
 
     @classmethod
-    def choose(cls, accelerator: Accelerator, devices: int | str = 1) -> "Devices":
+    def choose(cls, accelerator: Accelerator, devices: int | str = 1, nodes: int = 1) -> "Devices":
         """Creates no CUDA context, which would take memory from the ranks."""
         present = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
         kind = accelerator if accelerator != "auto" else next((name for name in present if present[name]), "cpu")
         count = present.get(kind, 1) if devices in ("auto", -1) else int(devices)
-        if dist.is_torchelastic_launched():
-            count = _torchrun_count(count)
+        launcher = None
+        if started := _started_ranks(nodes):
+            launcher, count, nodes = _agreed(*started, 1 if devices in ("auto", -1) else count, nodes)
+        elif nodes > 1:
+            raise OptionError(
+                f"num_nodes is {nodes}, but nothing has started ranks on other machines. Run this command on each "
+                f"under `torchrun --nnodes {nodes} -m litlora`, or under SLURM's `srun` with one task per GPU."
+            )
         if kind == "cpu" and count > (most := max(8, os.cpu_count() or 1)):  # A few more than cores help to try things.
             raise OptionError(f"devices is {count}, but this machine's CPU can run {most} ranks at most. Lower it.")
         if kind != "cpu" and not 0 < count <= present[kind]:
             remedy = "Lower devices" if present[kind] else "Check the driver and that torch was built for it"
+            if launcher == "srun":
+                remedy = "Let each task see all of its node's GPUs, with --gpus-per-node in place of --gpus-per-task"
             raise OptionError(
-                f"devices is {devices}, but torch finds {present[kind]} {kind} device(s) on this machine. "
+                f"devices is {count if launcher else devices}, but torch finds {present[kind]} {kind} device(s) on this machine. "
                 f"{remedy}, or use --accelerator cpu."
             )
-        return cls(kind, count)
+        return cls(kind, count, nodes, launcher)
 
 
-def _torchrun_count(asked: int) -> int:
-    started = int(os.environ["LOCAL_WORLD_SIZE"])
-    if int(os.environ["WORLD_SIZE"]) != started:
-        raise OptionError("torchrun started ranks on several machines, but litlora runs on one. Use --nnodes 1.")
-    if asked not in (1, started):
-        raise OptionError(f"devices is {asked}, but torchrun started {started} ranks. Make them equal.")
-    return started
+def _started_ranks(asked_nodes: int) -> tuple[Launcher, int, int] | None:
+    """The launcher, its ranks and its machines."""
+    if dist.is_torchelastic_launched():
+        return "torchrun", int(os.environ["WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"])
+    # A batch script and an interactive shell have SLURM_NTASKS too, but are single processes.
+    in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and "SLURM_PTY_PORT" not in os.environ
+    if (in_step or asked_nodes > 1) and "SLURM_PROCID" in os.environ and "SLURM_NTASKS" in os.environ:
+        return "srun", int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", asked_nodes))
+    return None
+
+
+def _agreed(launcher: Launcher, ranks: int, nodes: int, asked: int, asked_nodes: int) -> tuple[Launcher, int, int]:
+    count = ranks // nodes
+    if ranks % nodes or int(os.environ.get("LOCAL_WORLD_SIZE", count)) != count:
+        raise OptionError(f"{launcher} spread {ranks} ranks unevenly over {nodes} machines. Give each as many.")
+    if asked not in (1, count):
+        raise OptionError(f"devices is {asked}, but {launcher} started {count} ranks on each machine. Make them equal.")
+    if asked_nodes not in (1, nodes):
+        raise OptionError(f"num_nodes is {asked_nodes}, but {launcher} started ranks on {nodes}. Make them equal.")
+    return launcher, count, nodes
 
 
 def release_memory() -> None:

@@ -1,37 +1,63 @@
 """One rank's view of the run: its Fabric, and the ways in which ranks agree."""
 
+import os
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from litlora.parallel.devices import Devices
 
 Value = TypeVar("Value")
 
 
+class _SlurmStep(SLURMEnvironment):
+    """The tasks of this `srun`, which may use only some of the job's nodes, however their number was spelt."""
+
+    def __init__(self) -> None:
+        if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+            os.environ.setdefault("MASTER_ADDR", self.resolve_root_node_address(nodes))
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """`Devices` took both from the step."""
+
+
+_ENVIRONMENTS = {None: LightningEnvironment, "torchrun": TorchElasticEnvironment, "srun": _SlurmStep}
+
+
 class Ranks:
     def __init__(self, devices: Devices) -> None:
-        self.count = devices.count
+        self.count = devices.ranks
         strategy: Any = "auto"
         if self.count > 1:
             # Models come to `setup_module` sharded and loaded already, so the strategy only has to build the mesh.
             strategy = ModelParallelStrategy(_as_it_is, data_parallel_size=self.count, tensor_parallel_size=1)
         # Named, or Fabric would take a SLURM job that we merely run inside for the thing that started our ranks.
-        environment = TorchElasticEnvironment() if TorchElasticEnvironment.detect() else LightningEnvironment()
+        environment = _ENVIRONMENTS[devices.launcher]()
         # Fabric's other precisions would cast the adapters too. The model sets its own dtypes.
         self.fabric = Fabric(
-            accelerator=devices.type, devices=self.count, strategy=strategy, precision="32-true", plugins=[environment]
+            accelerator=devices.type,
+            devices=devices.count,
+            num_nodes=devices.nodes,
+            strategy=strategy,
+            precision="32-true",
+            plugins=[environment],
         )
         self.fabric.launch()
         self.index, self.device = self.fabric.global_rank, self.fabric.device
-        self.mesh: DeviceMesh | None = strategy.device_mesh["data_parallel"] if self.count > 1 else None
         self._hosts = dist.new_group(backend="gloo") if self.count > 1 else None
+
+    def mesh(self, shard_ranks: int) -> DeviceMesh:
+        """Neighbouring ranks share a copy of the model, so that a machine's gathers stay inside it."""
+        if shard_ranks == self.count:
+            return self.fabric.strategy.device_mesh["data_parallel"]  # type: ignore[attr-defined]
+        shape = (self.count // shard_ranks, shard_ranks)
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=("copy", "shard"))
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.count > 1:

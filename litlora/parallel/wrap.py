@@ -1,35 +1,55 @@
-"""The wrap policies: which modules FSDP2 gathers as one unit, and whether it shards the adapters."""
+"""Handing a model to FSDP2, as a layout says."""
 
 import itertools
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 
 from litlora.model.gpt import GPT
-from litlora.model.lora import LoRALinear
-from litlora.options.run import WrapPolicy
+from litlora.parallel.layout import Layout
 
 
-def block_units(model: GPT, policy: WrapPolicy) -> list[nn.Module]:
-    if policy == "frozen_linear":
-        return [module for module in model.blocks.modules() if isinstance(module, LoRALinear)]
-    return list(model.blocks)
+def shard(model: GPT, mesh: DeviceMesh, layout: Layout) -> None:
+    whole = layout.unsharded(model)
 
+    def wrap(module: nn.Module, **settings: Any) -> Any:
+        return fully_shard(module, mesh=mesh, ignored_params=whole, **settings)
 
-def shard(model: GPT, mesh: DeviceMesh, policy: WrapPolicy) -> None:
-    whole = set() if policy == "block" else {p for p in model.parameters() if p.requires_grad}
-    units = [fully_shard(unit, mesh=mesh, ignored_params=whole) for unit in block_units(model, policy)]
+    by_block = [[wrap(unit) for unit in layout.units(block) if set(unit.parameters()) - whole] for block in model.blocks]
+    units = list(itertools.chain(*by_block))
+    # A tied head serves both ends of the pass, so it belongs to the root. An untied one's backward pass comes next.
+    ends = [] if model.embedding is None else [wrap(model.embedding), wrap(model.head, reshard_after_forward=False)]
+    wrap(model)
+    if layout.frugal:
+        for unit in units + ends:
+            _gather_sparingly(unit, free_after_use=unit is not model.head)
+        return
     for unit, following in itertools.pairwise(units):  # Unasked, FSDP gathers ahead only in the backward pass.
         unit.set_modules_to_forward_prefetch([following])
-    if model.lora.first_layer < len(model.blocks):
-        # The backward pass ends here, but would gather what ran before, such as the embedding, all the same.
-        last = units[model.lora.first_layer * len(units) // len(model.blocks)]
+    # The backward pass ends here, but would gather what ran before, such as the embedding, all the same.
+    for last in itertools.islice(itertools.chain(*by_block[model.lora.first_layer :]), 1):
         last.set_modules_to_backward_prefetch([last])
-    if model.embedding is not None:  # A tied head serves both ends of the pass, so it belongs to the root.
-        fully_shard(model.embedding, mesh=mesh, ignored_params=whole)
-        fully_shard(model.head, mesh=mesh, ignored_params=whole, reshard_after_forward=False)  # Its backward is next.
-    fully_shard(model, mesh=mesh, ignored_params=whole)
+
+
+def _gather_sparingly(unit: Any, free_after_use: bool) -> None:
+    """Left to itself, FSDP keeps the buffer that a unit came through, and every unit that a recomputation has used."""
+    gathered_here = False
+
+    def gather(*_: object) -> None:
+        nonlocal gathered_here
+        gathered_here = any(isinstance(parameter, DTensor) for parameter in unit.parameters())
+        unit.unshard(async_op=True).wait()
+
+    def free(*_: object) -> None:
+        if gathered_here and free_after_use:  # Otherwise its own backward pass has begun, and needs it.
+            unit.reshard()
+
+    unit.register_forward_pre_hook(gather, prepend=True)
+    unit.register_forward_hook(free)
+    unit.set_modules_to_backward_prefetch([unit])
 
 
 def release_gathered(model: GPT) -> None:

@@ -1,76 +1,174 @@
-"""An estimate of one rank's peak memory, from the model's shapes."""
+"""One rank's peak memory, for any layout, savers and number of tokens."""
 
+import functools
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from litlora.model.gpt import GPT
-from litlora.ops.attention import has_flash_attention
+from litlora.model.savers import Savers
 from litlora.ops.log_probs import chunk_rows
-from litlora.options.run import WrapPolicy
-from litlora.parallel.wrap import block_units
+from litlora.parallel.layout import Layout, linear_layers
+from litlora.planner.hardware import GIB, Hardware
+from litlora.planner.tracing import trace_blocks
 
-_ADAPTER_COPIES = 4  # The weights, their gradient and AdamW's two moments.
-_GATHER_COPIES = 3  # The unit in use, the buffer that it came through and the one for the next.
+_TRAINED_COPIES = 4  # The parameter, its gradient and AdamW's two moments
+_BATCH_BYTES_PER_TOKEN = 48
+_CUBLAS_BYTES = 64 * 2**20  # A workspace each for the forward and the backward thread, at Hopper's size
+# Beyond its tensors, a process grows by the kernels that it loads or generates, and by the gaps in its heap.
+_CPU_KERNEL_BYTES, _CPU_COMPILER_BYTES, _CPU_HEAP_GAPS = 100 * 2**20, 100 * 2**20, 0.1
 
 
 @dataclass(frozen=True)
-class MemoryEstimate:
-    fixed: int  # Bytes whatever the batch
-    per_token: int  # Bytes per token of a micro-batch
+class Breakdown:
+    """A rank's memory at its peak."""
 
-    def peak(self, tokens: int) -> int:
-        return self.fixed + self.per_token * tokens
+    weights_gib: float  # Frozen
+    adapters_and_optimizer_gib: float  # All that is trained, with its gradient
+    activations_gib: float
+    buffers_gib: float  # Gathered and unpacked weights, the libraries' own, and what was in use before
 
-    def tokens_within(self, budget: float) -> int:
-        return int((budget - self.fixed) // self.per_token)
-
-
-def frozen_bytes(module: nn.Module) -> int:
-    return sum(p.nbytes for p in module.parameters() if not p.requires_grad)
+    @property
+    def total_gib(self) -> float:
+        return self.weights_gib + self.adapters_and_optimizer_gib + self.activations_gib + self.buffers_gib
 
 
-def estimate(
-    model: GPT, device: torch.device, ranks: int, policy: WrapPolicy, recompute: bool, compiled: bool, longest: int
-) -> MemoryEstimate:
-    """`model` is unsharded, and may be on the meta device."""
+@dataclass(frozen=True)
+class _Placed:
+    """What follows from a layout alone, in bytes."""
+
+    weights: float
+    trained: float
+    streamed: list[int]
+    # Gathered in each phase of a pass:
+    root: float  # Throughout
+    forward: float
+    backward: float
+    recomputing: float
+    arriving: float  # While a unit is copied out of its buffer, and little else is at work
+    head: float
+    exchanged_per_pass: float
+    exchanged_per_update: float
+
+
+class MemoryModel:
+    """`model` is unsharded, on the meta device, and stays so."""
+
+    def __init__(self, model: GPT, hardware: Hardware, compiled: bool, longest: int) -> None:
+        self._model, self._hardware, self._compiled = model, hardware, compiled
+        self._block = trace_blocks(model, hardware.device_type)
+        self._stream = model.config.width * model.dtypes.residual.itemsize
+        self._attention_kept, self._attention_work = _attention_bytes_per_token(model, hardware, longest)
+        self._unpacking = max(layer.workspace_bytes(hardware.device_type) for layer in linear_layers(model))
+        self._placed = functools.cache(self._place)
+        self.adapted_blocks = model.config.layers - model.lora.first_layer
+
+    def peak(self, layout: Layout, savers: Savers, tokens: int) -> Breakdown:
+        placed, block, stream = self._placed(layout), self._block, self._stream * tokens
+        recomputed, attention = savers.recomputed_blocks, self._attention_kept * tokens
+        inputs = (recomputed - savers.offloaded_blocks) * stream
+        fused = self._compiled and not layout.hooks_linear_layers
+        one = (block.kept_compiled if fused else block.kept).most(tokens) + attention
+        kept = inputs + (self.adapted_blocks - recomputed) * one
+
+        after, forward = block.after.most(tokens), block.forward.most(tokens)
+        if savers.mlp_tile and tokens > savers.mlp_tile:
+            tile = math.ceil(tokens / math.ceil(tokens / savers.mlp_tile))
+            after = block.attended.most(tokens) + 3 * stream + block.after.most(tile) - block.attended.most(tile)
+            forward = min(forward, max(after, block.before.most(tokens)))
+        work = attention + max(after, block.before.most(tokens) + self._attention_work * tokens)
+        others = kept - (one if recomputed < self.adapted_blocks else 0)  # Than the last block's
+        returning = min(savers.offloaded_blocks, 1) * stream
+        moments = [
+            (others + forward + attention, placed.forward + self._unpacking),
+            (others + work, placed.backward + self._unpacking),
+            (inputs + returning + work, placed.recomputing + self._unpacking) if recomputed else (0, 0),
+            (kept + 2 * stream, placed.arriving),
+            (kept + self.head_bytes(tokens), placed.head),
+        ]
+        activations, buffers = max(moments, key=sum)
+        activations += (_BATCH_BYTES_PER_TOKEN + 8 * self._model.config.head_size) * tokens
+        buffers += placed.root + self._hardware.used_bytes + self._library_bytes(activations + buffers)
+        return Breakdown(*(size / GIB for size in (placed.weights, placed.trained, activations, buffers)))
+
+    def without_gradients(self, tokens: int) -> float:
+        return max(self._block.forward.most(tokens), self.head_bytes(tokens))
+
+    def head_bytes(self, tokens: int) -> float:
+        config, dtype = self._model.config, self._model.dtypes.weights
+        rows = min(tokens, chunk_rows(config.vocab_size, dtype, torch.device(self._hardware.device_type)))
+        return rows * config.vocab_size * dtype.itemsize + 3 * self._stream * tokens
+
+    def host_bytes(self, layout: Layout, savers: Savers, tokens: int) -> int:
+        """Torch rounds each piece of pinned memory up to a power of two."""
+        pieces = self._placed(layout).streamed + [self._stream * tokens] * savers.offloaded_blocks
+        return sum(1 << (size - 1).bit_length() for size in pieces)
+
+    def exchanged_bytes(self, layout: Layout, savers: Savers, passes: float) -> float:
+        """What a rank receives from the others in one update."""
+        placed = self._placed(layout)
+        regathered = layout.frugal and layout.wrap_policy == "frozen_linear"  # A third time, to recompute.
+        share = 1 + regathered * savers.recomputed_blocks / (self._model.config.layers + self.adapted_blocks)
+        return passes * placed.exchanged_per_pass * share + placed.exchanged_per_update
+
+    def _library_bytes(self, passing: float) -> float:
+        if self._hardware.device_type != "cpu":
+            return _CUBLAS_BYTES if self._hardware.device_type == "cuda" else 0
+        return _CPU_KERNEL_BYTES + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
+
+    def _place(self, layout: Layout) -> _Placed:
+        model, ranks = self._model, layout.shard_ranks
+        parameters = set(model.parameters())
+        streamed = {layer.weight for layer in layout.streamed_layers(model)}
+        sharded = parameters - layout.unsharded(model) if ranks > 1 else set()
+
+        def held(group: set[nn.Parameter]) -> float:
+            return sum(p.nbytes * (math.ceil(len(p) / ranks) / len(p) if p in sharded else 1) for p in group)
+
+        def gathered(module: nn.Module | None) -> int:
+            return 0 if module is None else sum(p.nbytes for p in module.parameters() if p in sharded)
+
+        blocks = [gathered(block) for block in model.blocks]
+        unit, head = max(gathered(u) for block in model.blocks for u in layout.units(block)), gathered(model.head)
+        root = gathered(model) - sum(blocks) - (0 if model.embedding is None else gathered(model.embedding) + head)
+        head = 0 if model.embedding is None else head
+        lent = sum(layer.weight.nbytes for layer in linear_layers(model.blocks[0])) if streamed else 0
+        trained = {p for p in parameters if p.requires_grad}
+        trained_bytes = sum(p.nbytes for p in trained)
+        # A unit's whole gradient, the copy of it that is sent, and that of the unit before
+        gradients = 3 * max(sum(p.nbytes for p in trained & sharded & set(b.parameters())) for b in model.blocks)
+        ahead, by_layer = (0 if layout.frugal else unit), layout.wrap_policy == "frozen_linear"
+        waiting = gathered(linear_layers(model.blocks[-1])[-1]) if by_layer else 0
+        copies = self._hardware.ranks // ranks
+        if trained & sharded:
+            reduced, summed = trained_bytes / ranks * (ranks - 1 + 2 * (copies - 1) / copies), 0.0
+        else:
+            reduced, summed = 0.0, 2 * trained_bytes * (1 - 1 / self._hardware.ranks)
+        return _Placed(
+            weights=held(parameters - trained - streamed),
+            trained=_TRAINED_COPIES * held(trained) + sum(buffer.nbytes for buffer in model.buffers()),
+            streamed=[weight.nbytes for weight in streamed],
+            root=root,
+            forward=max(unit + 2 * ahead, lent),
+            backward=unit + ahead + gradients,
+            recomputing=gradients + max(lent, (2 * unit if by_layer else unit) if layout.frugal else max(blocks) + unit),
+            arriving=max(2 * unit + waiting + gradients, 2 * head, root),
+            head=head if layout.frugal else head + max(head, unit),
+            exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.first_layer :])) * (1 - 1 / ranks) + reduced,
+            exchanged_per_update=summed,
+        )
+
+
+def _attention_bytes_per_token(model: GPT, hardware: Hardware, longest: int) -> tuple[int, int]:
+    """What the device's kernel keeps beyond q, k, v and the result, and what its backward pass needs for a moment."""
     config, size = model.config, model.dtypes.weights.itemsize
-    adapters = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    fixed = _ADAPTER_COPIES * adapters // (ranks if policy == "block" else 1)
-    fixed += chunk_rows(config.vocab_size, model.dtypes.weights, device) * config.vocab_size * size
-    if policy == "none":
-        fixed += frozen_bytes(model)
-    else:
-        unit = max(map(frozen_bytes, block_units(model, policy)))
-        fixed += frozen_bytes(model) // ranks + 2 * frozen_bytes(model.head) + _GATHER_COPIES * unit
-
-    attention = _attention_bytes_per_token(model, device, longest)
-    block, stream = attention + _block_bytes_per_token(model, compiled), config.width * model.dtypes.residual.itemsize
-    backward_blocks = config.layers - model.lora.first_layer
-    kept = backward_blocks * (stream if recompute else block)
-    at_work = 2 * (attention + _block_bytes_per_token(model, False))  # One block, whole and with its gradients.
-    return MemoryEstimate(fixed, kept + at_work)
-
-
-def _attention_bytes_per_token(model: GPT, device: torch.device, longest: int) -> int:
-    config, dtype = model.config, model.dtypes.weights
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    if device.type == "mps":  # Its backward pass needs every score, and all of it is in float32.
-        return 4 * (4 * queries + config.heads * longest)
-    if device.type == "cuda" and not has_flash_attention(device, dtype, config.head_size):
-        return 5 * queries * dtype.itemsize  # Keys and values are repeated per head, and the result is kept twice.
-    return 2 * (queries + keys) * dtype.itemsize
-
-
-def _block_bytes_per_token(model: GPT, compiled: bool) -> int:
-    """What a block keeps for its backward pass, apart from attention."""
-    config, dtypes = model.config, model.dtypes
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    normed_heads = queries + keys if config.qk_norm else 0
-    values = normed_heads + 2 * config.mlp_width
-    masked = 5 * config.width + queries + config.mlp_width if model.lora.dropout else 0  # A byte per adapter input.
-    if not compiled:  # Compiled code makes the adapters' inputs and the activation again.
-        values += config.mlp_width + (masked or 2 * config.width + config.mlp_width)
-    norm_inputs = 2 * config.width * (dtypes.residual.itemsize if compiled else 4)
-    return values * dtypes.weights.itemsize + norm_inputs + masked
+    if hardware.flash_attention:  # It sums q's gradient in float32, and makes those of k and v for every head.
+        return 4 * config.heads, 4 * queries + (2 * queries * size if keys < queries else 0)
+    if hardware.device_type == "mps":  # Its backward pass needs every score, and all of it is in float32.
+        return 4 * (3 * queries + config.heads * longest), 8 * config.heads * longest
+    if hardware.device_type == "cuda":  # Keys and values are repeated per head, and the result is kept twice.
+        return (3 * queries - 2 * keys) * size, 4 * queries
+    return 0 if model.dtypes.weights == torch.bfloat16 else queries * size, 8 * queries

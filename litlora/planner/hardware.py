@@ -1,0 +1,86 @@
+"""What the planner knows of the devices, whether they are here or only described."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from litlora.model.gpt import GPT
+from litlora.ops.attention import has_flash_attention
+from litlora.parallel.devices import Devices
+from litlora.planner.abilities import can_compile
+
+GIB = 2**30
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_LATE_CUDA_BYTES = 3 * GIB // 4  # Kernels that load on first use and NCCL's buffers, which the allocator never sees
+
+
+@dataclass(frozen=True, order=True)
+class Hardware:
+    """Of several, the least is the one with the least memory."""
+
+    limit_bytes: float  # That a rank's peak must stay under
+    used_bytes: int  # What that figure showed before the run
+    host_bytes: float  # A rank's share of the host's free memory
+    device_type: str
+    ranks: int
+    nodes: int
+    flash_attention: bool
+    can_compile: bool
+
+    @classmethod
+    def present(cls, device: torch.device, devices: Devices, model: GPT, memory_limit: float | None) -> "Hardware":
+        used = used_bytes(device)
+        limit = used + free_bytes(device, devices.count) - (_LATE_CUDA_BYTES if device.type == "cuda" else 0)
+        return cls(
+            limit_bytes=limit if memory_limit is None else min(limit, memory_limit * GIB),
+            used_bytes=used,
+            host_bytes=free_bytes(torch.device("cpu"), devices.count),
+            device_type=device.type,
+            ranks=devices.ranks,
+            nodes=devices.nodes,
+            flash_attention=has_flash_attention(device, model.dtypes.weights, model.config.head_size),
+            can_compile=can_compile(device),
+        )
+
+    @classmethod
+    def described(cls, devices: Devices, model: GPT, limit_bytes: float) -> "Hardware":
+        """A recent device of that type and memory, in a host that is large enough."""
+        return cls(
+            limit_bytes=limit_bytes,
+            used_bytes=used_bytes(torch.device("cpu")) if devices.type == "cpu" else 0,
+            host_bytes=float("inf"),
+            device_type=devices.type,
+            ranks=devices.ranks,
+            nodes=devices.nodes,
+            flash_attention=devices.type == "cuda" and model.dtypes.weights != torch.float32,
+            can_compile=devices.type != "mps",
+        )
+
+
+def free_bytes(device: torch.device, local_ranks: int) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    host = _free_host_bytes() // local_ranks
+    return min(host, torch.mps.recommended_max_memory()) if device.type == "mps" else host
+
+
+def used_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+
+
+def _free_host_bytes() -> int:
+    """A container or a SLURM job sees the whole machine's memory, but is killed at its control group's limit."""
+    free, own = psutil.virtual_memory().available, Path("/proc/self/cgroup")
+    for path in re.findall(r"^0::/(.*)", own.read_text(), re.MULTILINE) if own.exists() else ():
+        for group in (_CONTROL_GROUPS / part for part in (Path(path), *Path(path).parents)):
+            with contextlib.suppress(OSError, ValueError):  # No limit shows as no file, or as "max".
+                held = re.findall(r"^(?:anon|shmem) (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
+                free = min(free, int((group / "memory.max").read_text()) - sum(map(int, held)))
+    return free

@@ -1,0 +1,164 @@
+"""What one block holds during a pass, found by running it on the meta device, whatever its architecture."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from litlora.model.gpt import GPT
+
+_TRACED_TOKENS = 4096  # And twice as many. Every size is a straight line in the tokens.
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts the bytes of the tensors that ops have made and that are still alive, after each op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: dict[int, int] = {}  # By storage
+        self.live = 0
+        self.timeline: list[int] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        inputs, outputs = (
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in ((args, kwargs), result)
+        )
+        self.count(op, inputs, outputs)
+        self.timeline.append(self.live)
+        return result
+
+    def count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        read = {id(tensor.untyped_storage()) for tensor in inputs}
+        for storage in (tensor.untyped_storage() for tensor in outputs):
+            if id(storage) not in read and id(storage) not in self.sizes:
+                weakref.finalize(storage, self._forget, id(storage))
+                self.resize(id(storage), storage.nbytes())
+
+    def resize(self, storage: int, size: int) -> None:
+        self.live += size - self.sizes.get(storage, 0)
+        self.sizes[storage] = size
+
+    def _forget(self, storage: int) -> None:
+        self.live -= self.sizes.pop(storage)
+
+
+class FusedNorms(TorchFunctionMode):
+    """CUDA's norm keeps only its input, where other devices keep a float32 copy."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _FusedNorm.apply(args[0]) if function is F.rms_norm else function(*args, **kwargs or {})
+
+
+class _FusedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.new_empty(ctx.saved_tensors[0].shape)
+
+
+class _Attention(torch.autograd.Function):
+    """Holds what every attention kernel holds."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        y = q.new_empty(q.shape)
+        ctx.save_for_backward(q, k, v, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.new_empty(tensor.shape) for tensor in ctx.saved_tensors[:3])
+
+
+class _Costly(LiveBytes):
+    """Also notes the products and masks. Compiled code keeps those, and makes the rest again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.costly: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        super().count(op, inputs, outputs)
+        is_product = op.namespace == "litlora" or op.name() == "aten::mm"
+        self.costly.update(tensor.untyped_storage() for tensor in outputs if is_product or tensor.dtype == torch.bool)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Bytes at several moments, each a straight line in the tokens."""
+
+    fixed: NDArray[np.float64]
+    per_token: NDArray[np.float64]
+
+    def most(self, tokens: int) -> float:
+        return float((self.fixed + self.per_token * tokens).max())
+
+
+@dataclass(frozen=True)
+class BlockBytes:
+    """With the block's input, and without its parameters."""
+
+    kept: Moments  # From the forward pass to the backward pass
+    kept_compiled: Moments
+    forward: Moments
+    before: Moments  # Up to the end of attention, in either direction
+    after: Moments  # From there on, in either direction
+    attended: Moments  # Between the two
+
+
+def trace_blocks(model: GPT, device_type: str) -> BlockBytes:
+    """The worst of the kinds of block that the model has."""
+    blocks = model.blocks[min(model.lora.first_layer, len(model.blocks) - 1) :]
+    kinds = {tuple(parameter.shape for parameter in block.parameters()): block for block in blocks}.values()
+    with torch.enable_grad(), FusedNorms() if device_type == "cuda" else contextlib.nullcontext():
+        once, twice = ([_trace(model, block, n * _TRACED_TOKENS) for block in kinds] for n in (1, 2))
+
+    def moments(name: str) -> Moments:
+        small, large = (np.concatenate([trace[name] for trace in traces]).astype(float) for traces in (once, twice))
+        return Moments(2 * small - large, (large - small) / _TRACED_TOKENS)
+
+    return BlockBytes(**{name: moments(name) for name in once[0]})
+
+
+def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
+    config, counter, marks = model.config, _Costly(), []
+    angles = torch.empty(tokens, 1, config.head_size // 2, device="meta")
+    keys = torch.empty(tokens, dtype=torch.int64, device="meta") if model.lora.dropout else None
+    with counter:
+        x = torch.empty(tokens, config.width, dtype=model.dtypes.residual, device="meta", requires_grad=True)
+        heads = block.before_attention(x, angles, angles, keys)
+        attended = _Attention.apply(*heads).flatten(1)
+        counter.costly.update(tensor.untyped_storage() for tensor in (x, attended, *heads))
+        del heads
+        marks.append(len(counter.timeline))
+        attended.register_hook(lambda _: marks.append(len(counter.timeline)))
+        y = block.after_attention(x, attended, keys)
+        forward, kept = counter.timeline[:], counter.live - y.nbytes
+        kept_compiled = sum(storage.nbytes() for storage in counter.costly) + x.nbytes  # And the stream halfway
+        edge, gradient = torch.autograd.graph.get_gradient_edge(y), torch.empty_like(y)
+        del y, attended
+        torch.autograd.grad([edge], [x, *(p for p in block.parameters() if p.requires_grad)], [gradient])
+    first, last = marks
+    return {
+        "kept": [kept],
+        "kept_compiled": [kept_compiled],
+        "forward": forward,
+        "before": counter.timeline[:first] + counter.timeline[last:],
+        "after": counter.timeline[first:last],
+        "attended": [counter.timeline[first - 1]],
+    }
