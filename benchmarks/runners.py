@@ -17,7 +17,7 @@ from litlora.commands.inputs import read_inputs
 from litlora.data.updates import updates
 from litlora.model.config import Dtypes
 from litlora.options.parsing import parse_options
-from litlora.planner.plan import GIB
+from litlora.planner.hardware import GIB
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _backward(d_y, q, k, v, y, lse, token_bounds, key_bounds, most_tokens, most_
 
 @contextlib.contextmanager
 def flash_on_the_cpu(monkeypatch):
-    for module in ("litlora.ops.attention", "litlora.planner.plan"):
+    for module in ("litlora.ops.attention", "litlora.planner.hardware"):
         monkeypatch.setattr(f"{module}.has_flash_attention", lambda *_: True)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", _forward, "CPU")

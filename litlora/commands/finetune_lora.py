@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from litlora.commands.inputs import read_inputs
 from litlora.data.examples import Examples
 from litlora.data.python_rows import write_rows
@@ -37,7 +35,7 @@ def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | 
     """
     settings, rows = parse_options(checkpoint_dir, config, options)
     with contextlib.closing(Console()) as console, prepared_job(settings, rows, console) as job:
-        if job.devices.count == 1 or dist.is_torchelastic_launched():
+        if job.devices.count == 1 or job.devices.launcher:
             try:
                 return run(job, console)
             finally:
@@ -48,17 +46,17 @@ def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | 
 
 @contextlib.contextmanager
 def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) -> Iterator[Job]:
-    devices = Devices.choose(options.accelerator, options.devices)
+    devices = Devices.choose(options.accelerator, options.devices, options.num_nodes)
     inputs = read_inputs(options, rows)
     data, notes = inputs.data, list(inputs.data.notes)
     _require_sample(options, data.val)
     checkpoint = inputs.weights()
-    if devices.count == 1 and options.wrap_policy not in ("auto", "none"):
+    if devices.ranks == 1 and options.wrap_policy not in ("auto", "none"):
         notes.append(f"One device holds the whole model, so wrap_policy {options.wrap_policy} has nothing to shard.")
 
     out_dir = wanted = Path(options.out_dir).expanduser().resolve()
     options = replace(options, checkpoint_dir=checkpoint.source.name, data=_anchored(options.data), access_token=None)
-    if not dist.is_torchelastic_launched() or os.environ["RANK"] == "0":
+    if devices.leads:
         out_dir = claim_out_dir(wanted)
         if out_dir != wanted:
             notes.append(f"{wanted} holds a run already, so this one goes to {out_dir}")

@@ -19,6 +19,12 @@ class Examples:
     example_bounds: NDArray[np.int64]  # Example i is tokens[example_bounds[i] : example_bounds[i + 1]].
     row_bounds: NDArray[np.int64]  # Row j is the examples row_bounds[j] to row_bounds[j + 1] - 1.
 
+    @classmethod
+    def blank(cls, count: int, length: int) -> "Examples":
+        """Stand-ins to plan with, which take no memory."""
+        rows, total = np.arange(count + 1), count * length
+        return cls(np.broadcast_to(np.int32(0), total), np.broadcast_to(True, total), rows * length, rows)
+
     @property
     def row_count(self) -> int:
         return len(self.row_bounds) - 1

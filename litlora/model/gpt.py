@@ -12,11 +12,9 @@ from litlora.model.block import Block
 from litlora.model.cache import KVCache
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.head import Head
-from litlora.model.layers import Activation, Embedding, Norm
+from litlora.model.layers import Embedding, Norm
 from litlora.model.lora import LoRALinear
 from litlora.model.rope import RotaryAngles
-
-RMSNorm, SwiGLU = Norm, Activation
 
 
 class GPT(nn.Module):

@@ -68,11 +68,12 @@ class ParkedInputs:
 
 
 def stream_weight(layer: nn.Module, device: torch.device) -> None:
-    """Lend a layer, whose weight is on the host, a copy on the device for each call.
+    """Give a layer's frozen weight its memory on the host, and lend the layer a copy on the device for each call.
 
     Its block must be recomputed, or the backward pass would keep every copy.
     """
     forward = layer.forward
+    layer.weight = nn.Parameter(host_tensor(layer.get_parameter("weight"), device), requires_grad=False)
 
     def streamed(*arguments: Any) -> Tensor:
         kept = layer.get_parameter("weight")

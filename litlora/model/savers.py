@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from litlora.model.gpt import GPT, Block
+from litlora.model.block import Block
+from litlora.model.gpt import GPT
 from litlora.model.offload import ParkedInputs
 from litlora.ops.adapted_matmul import Recomputing
 
@@ -29,7 +30,7 @@ class Savers:
 class Saving:
     """Makes a model's blocks follow `savers`. Apply it after compiling, and before sharding."""
 
-    def __init__(self, model: GPT, device: torch.device, savers: Savers = Savers()) -> None:  # noqa: B008
+    def __init__(self, model: GPT, device: torch.device, savers: Savers = Savers()) -> None:
         self.savers, self._device = savers, device
         for index, block in enumerate(model.blocks, start=-model.lora.first_layer):
             assert isinstance(block, Block)
@@ -44,7 +45,9 @@ class Saving:
     def _recomputed(self, forward: Callable[..., Tensor], index: int, x: Tensor, *others: Any) -> Tensor:
         if index >= self.savers.recomputed_blocks or not torch.is_grad_enabled():
             return forward(x, *others)
-        with self._parked.saving(first=index == 0) if index < self.savers.offloaded_blocks else contextlib.nullcontext():
+        with (
+            self._parked.saving(first=index == 0) if index < self.savers.offloaded_blocks else contextlib.nullcontext()
+        ):
             return checkpoint(
                 lambda x: forward(x, *others),
                 x,

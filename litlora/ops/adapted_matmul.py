@@ -18,6 +18,10 @@ _recomputing = ContextVar("recomputing", default=False)
 class Recomputing:
     """Marks a forward pass that is run again only for the tensors that it saves."""
 
+    @staticmethod
+    def active() -> bool:
+        return _recomputing.get()
+
     def __enter__(self) -> None:
         _recomputing.set(True)
 

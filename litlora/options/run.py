@@ -114,9 +114,15 @@ class FinetuneOptions:
     accelerator: Accelerator = "auto"
     """`auto` tries CUDA, then Apple's MPS, then the CPU."""
     devices: int | Literal["auto"] = 1
-    """The number of ranks. `auto` or -1 takes every GPU."""
+    """The number of ranks on each machine. `auto` or -1 takes every GPU."""
+    num_nodes: int = 1
+    """The number of machines, each with `devices` ranks, which `torchrun` or SLURM's `srun` must start."""
     wrap_policy: Literal["auto", WrapPolicy] = "auto"
-    """How several ranks shard the model. `none` gives each a whole copy, and `auto` picks it where that fits."""
+    """How several ranks shard the model. `none` gives each a whole copy, and `auto` shards as few blocks as it must."""
+    optimize: Literal["runtime", "memory"] = "runtime"
+    """What every `auto` aims for: the fastest plan that fits, or the least memory with the weights on the device."""
+    memory_limit: float | None = None
+    """GiB per rank that the run must stay under. Unset, what is free."""
     precision: Precision | None = None
     """Unset, bfloat16 where it is native; else float16 on a GPU, unless the model overflows it; else float32."""
     quantize: Quantize | None = None
@@ -124,7 +130,7 @@ class FinetuneOptions:
     matmul: Literal["exact", "int8", "fp8"] = "exact"
     """Store and multiply the blocks' frozen weights in 8 bits: half the memory, and close to `exact` but not equal."""
     grad_checkpoint: Literal["auto"] | bool = "auto"
-    """Recompute each block in the backward pass to save memory. `auto` does so if the longest example needs it."""
+    """Recompute each block in the backward pass to save memory. `auto` takes as few blocks as a pass needs."""
     compile: Literal["auto"] | bool = "auto"
     """Compile the blocks. `auto` does so if the run is long enough to repay it."""
     cuda_graphs: Literal["auto"] | bool = "auto"
@@ -165,7 +171,7 @@ class FinetuneOptions:
             raise OptionError("No model was given. Name a folder or a hub id, or set checkpoint_dir in the recipe.")
         if self.devices not in ("auto", -1):
             _require_positive("devices", int(self.devices))
-        for name in ("lora_r", "lora_alpha", "lora_layers"):
+        for name in ("num_nodes", "memory_limit", "lora_r", "lora_alpha", "lora_layers"):
             _require_positive(name, getattr(self, name))
         _require("lora_dropout", self.lora_dropout, 0, below=1)
         _require("seed", self.seed, 0, below=2**63)

@@ -52,8 +52,8 @@ class Devices:
             if launcher == "srun":
                 remedy = "Let each task see all of its node's GPUs, with --gpus-per-node in place of --gpus-per-task"
             raise OptionError(
-                f"devices is {count if launcher else devices}, but torch finds {present[kind]} {kind} device(s) on this machine. "
-                f"{remedy}, or use --accelerator cpu."
+                f"devices is {count if launcher else devices}, but torch finds {present[kind]} {kind} device(s) "
+                f"on this machine. {remedy}, or use --accelerator cpu."
             )
         return cls(kind, count, nodes, launcher)
 

@@ -24,18 +24,22 @@ def local(tensor: Tensor) -> Tensor:
 def _first_row(tensor: Tensor) -> int:
     if not isinstance(tensor, DTensor):
         return 0
-    return tensor.device_mesh.get_local_rank() * math.ceil(len(tensor) / tensor.device_mesh.size())
+    mesh = tensor.device_mesh
+    return mesh.get_local_rank(mesh.ndim - 1) * math.ceil(len(tensor) / mesh.shape[-1])
 
 
 def load_frozen(
     model: GPT, checkpoint: WeightedCheckpoint, device: torch.device, progress: Progress | None = None
 ) -> None:
     """Give a model on the meta device its memory, and read only this rank's rows of the frozen weights into it."""
-    tables = dict(model.angles.named_buffers())
-    model.to_empty(device=device)
-    for name, table in tables.items():
-        model.angles.get_buffer(name).copy_(table)
+    allocate(model, device)
     fill_frozen(model, checkpoint, progress=progress)
+
+
+def allocate(model: GPT, device: torch.device) -> None:
+    """Unlike `to_empty`, this leaves alone what has memory already: rotary tables, and weights on the host."""
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+    model.angles.to(device)
 
 
 def fill_frozen(

@@ -1,4 +1,4 @@
-"""Handing a model to FSDP2, as a layout says."""
+"""Handing a model to FSDP2, as a placement says."""
 
 import itertools
 from typing import Any
@@ -9,21 +9,23 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 from litlora.model.gpt import GPT
-from litlora.parallel.layout import Layout
+from litlora.parallel.placement import Placement
 
 
-def shard(model: GPT, mesh: DeviceMesh, layout: Layout) -> None:
-    whole = layout.unsharded(model)
+def shard(model: GPT, mesh: DeviceMesh, placement: Placement) -> None:
+    whole = placement.unsharded(model)
 
     def wrap(module: nn.Module, **settings: Any) -> Any:
         return fully_shard(module, mesh=mesh, ignored_params=whole, **settings)
 
-    by_block = [[wrap(unit) for unit in layout.units(block) if set(unit.parameters()) - whole] for block in model.blocks]
+    by_block = [
+        [wrap(unit) for unit in placement.units(block) if set(unit.parameters()) - whole] for block in model.blocks
+    ]
     units = list(itertools.chain(*by_block))
     # A tied head serves both ends of the pass, so it belongs to the root. An untied one's backward pass comes next.
     ends = [] if model.embedding is None else [wrap(model.embedding), wrap(model.head, reshard_after_forward=False)]
     wrap(model)
-    if layout.frugal:
+    if placement.frugal:
         for unit in units + ends:
             _gather_sparingly(unit, free_after_use=unit is not model.head)
         return

@@ -14,7 +14,7 @@ from litlora.parallel.devices import Devices
 from litlora.planner.abilities import can_compile
 
 GIB = 2**30
-_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_CONTROL_GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _LATE_CUDA_BYTES = 3 * GIB // 4  # Kernels that load on first use and NCCL's buffers, which the allocator never sees
 
 
@@ -77,8 +77,8 @@ def used_bytes(device: torch.device) -> int:
 
 def _free_host_bytes() -> int:
     """A container or a SLURM job sees the whole machine's memory, but is killed at its control group's limit."""
-    free, own = psutil.virtual_memory().available, Path("/proc/self/cgroup")
-    for path in re.findall(r"^0::/(.*)", own.read_text(), re.MULTILINE) if own.exists() else ():
+    free = psutil.virtual_memory().available
+    for path in re.findall(r"^0::/(.*)", _OWN_GROUP.read_text(), re.MULTILINE) if _OWN_GROUP.exists() else ():
         for group in (_CONTROL_GROUPS / part for part in (Path(path), *Path(path).parents)):
             with contextlib.suppress(OSError, ValueError):  # No limit shows as no file, or as "max".
                 held = re.findall(r"^(?:anon|shmem) (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)

@@ -1,4 +1,4 @@
-"""One rank's peak memory, for any layout, savers and number of tokens."""
+"""One rank's peak memory, for any placement, savers and number of tokens."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from torch import nn
 from litlora.model.gpt import GPT
 from litlora.model.savers import Savers
 from litlora.ops.log_probs import chunk_rows
-from litlora.parallel.layout import Layout, linear_layers
+from litlora.parallel.placement import Placement, linear_layers
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.tracing import trace_blocks
 
@@ -37,7 +37,7 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class _Placed:
-    """What follows from a layout alone, in bytes."""
+    """What follows from a placement alone, in bytes."""
 
     weights: float
     trained: float
@@ -65,11 +65,11 @@ class MemoryModel:
         self._placed = functools.cache(self._place)
         self.adapted_blocks = model.config.layers - model.lora.first_layer
 
-    def peak(self, layout: Layout, savers: Savers, tokens: int) -> Breakdown:
-        placed, block, stream = self._placed(layout), self._block, self._stream * tokens
+    def peak(self, placement: Placement, savers: Savers, tokens: int) -> Breakdown:
+        placed, block, stream = self._placed(placement), self._block, self._stream * tokens
         recomputed, attention = savers.recomputed_blocks, self._attention_kept * tokens
         inputs = (recomputed - savers.offloaded_blocks) * stream
-        fused = self._compiled and not layout.hooks_linear_layers
+        fused = self._compiled and not placement.hooks_linear_layers
         one = (block.kept_compiled if fused else block.kept).most(tokens) + attention
         kept = inputs + (self.adapted_blocks - recomputed) * one
 
@@ -101,15 +101,15 @@ class MemoryModel:
         rows = min(tokens, chunk_rows(config.vocab_size, dtype, torch.device(self._hardware.device_type)))
         return rows * config.vocab_size * dtype.itemsize + 3 * self._stream * tokens
 
-    def host_bytes(self, layout: Layout, savers: Savers, tokens: int) -> int:
+    def host_bytes(self, placement: Placement, savers: Savers, tokens: int) -> int:
         """Torch rounds each piece of pinned memory up to a power of two."""
-        pieces = self._placed(layout).streamed + [self._stream * tokens] * savers.offloaded_blocks
+        pieces = self._placed(placement).streamed + [self._stream * tokens] * savers.offloaded_blocks
         return sum(1 << (size - 1).bit_length() for size in pieces)
 
-    def exchanged_bytes(self, layout: Layout, savers: Savers, passes: float) -> float:
+    def exchanged_bytes(self, placement: Placement, savers: Savers, passes: float) -> float:
         """What a rank receives from the others in one update."""
-        placed = self._placed(layout)
-        regathered = layout.frugal and layout.wrap_policy == "frozen_linear"  # A third time, to recompute.
+        placed = self._placed(placement)
+        regathered = placement.frugal and placement.wrap_policy == "frozen_linear"  # A third time, to recompute.
         share = 1 + regathered * savers.recomputed_blocks / (self._model.config.layers + self.adapted_blocks)
         return passes * placed.exchanged_per_pass * share + placed.exchanged_per_update
 
@@ -118,11 +118,11 @@ class MemoryModel:
             return _CUBLAS_BYTES if self._hardware.device_type == "cuda" else 0
         return _CPU_KERNEL_BYTES + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
 
-    def _place(self, layout: Layout) -> _Placed:
-        model, ranks = self._model, layout.shard_ranks
+    def _place(self, placement: Placement) -> _Placed:
+        model, ranks = self._model, placement.shard_ranks
         parameters = set(model.parameters())
-        streamed = {layer.weight for layer in layout.streamed_layers(model)}
-        sharded = parameters - layout.unsharded(model) if ranks > 1 else set()
+        streamed = {layer.weight for layer in placement.streamed_layers(model)}
+        sharded = parameters - placement.unsharded(model) if ranks > 1 else set()
 
         def held(group: set[nn.Parameter]) -> float:
             return sum(p.nbytes * (math.ceil(len(p) / ranks) / len(p) if p in sharded else 1) for p in group)
@@ -131,7 +131,7 @@ class MemoryModel:
             return 0 if module is None else sum(p.nbytes for p in module.parameters() if p in sharded)
 
         blocks = [gathered(block) for block in model.blocks]
-        unit, head = max(gathered(u) for block in model.blocks for u in layout.units(block)), gathered(model.head)
+        unit, head = max(gathered(u) for block in model.blocks for u in placement.units(block)), gathered(model.head)
         root = gathered(model) - sum(blocks) - (0 if model.embedding is None else gathered(model.embedding) + head)
         head = 0 if model.embedding is None else head
         lent = sum(layer.weight.nbytes for layer in linear_layers(model.blocks[0])) if streamed else 0
@@ -139,7 +139,7 @@ class MemoryModel:
         trained_bytes = sum(p.nbytes for p in trained)
         # A unit's whole gradient, the copy of it that is sent, and that of the unit before
         gradients = 3 * max(sum(p.nbytes for p in trained & sharded & set(b.parameters())) for b in model.blocks)
-        ahead, by_layer = (0 if layout.frugal else unit), layout.wrap_policy == "frozen_linear"
+        ahead, by_layer = (0 if placement.frugal else unit), placement.wrap_policy == "frozen_linear"
         waiting = gathered(linear_layers(model.blocks[-1])[-1]) if by_layer else 0
         copies = self._hardware.ranks // ranks
         if trained & sharded:
@@ -153,9 +153,10 @@ class MemoryModel:
             root=root,
             forward=max(unit + 2 * ahead, lent),
             backward=unit + ahead + gradients,
-            recomputing=gradients + max(lent, (2 * unit if by_layer else unit) if layout.frugal else max(blocks) + unit),
+            recomputing=gradients
+            + max(lent, (2 * unit if by_layer else unit) if placement.frugal else max(blocks) + unit),
             arriving=max(2 * unit + waiting + gradients, 2 * head, root),
-            head=head if layout.frugal else head + max(head, unit),
+            head=head if placement.frugal else head + max(head, unit),
             exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.first_layer :])) * (1 - 1 / ranks) + reduced,
             exchanged_per_update=summed,
         )

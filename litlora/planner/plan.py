@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from litlora.model.savers import Savers
 from litlora.options.run import Precision, WrapPolicy
-from litlora.parallel.layout import Layout
+from litlora.parallel.placement import Placement
 from litlora.planner.memory import Breakdown
 
 
@@ -35,8 +35,8 @@ class Plan:
     exchanged_gib_per_update: float  # Received by each rank
 
     @property
-    def layout(self) -> Layout:
-        return Layout(**{field.name: getattr(self, field.name) for field in fields(Layout)})
+    def placement(self) -> Placement:
+        return Placement(**{field.name: getattr(self, field.name) for field in fields(Placement)})
 
     def savers(self, tokens: int) -> Savers:
         return next((size for size in self.passes if tokens <= size.tokens), self.passes[-1]).savers

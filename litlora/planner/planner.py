@@ -6,14 +6,17 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+import numpy as np
+
+from litlora.data.batches import Packing
 from litlora.errors import OptionError
 from litlora.model.gpt import GPT
 from litlora.model.savers import Savers
 from litlora.options.run import Precision
-from litlora.parallel.layout import Layout, linear_layers
+from litlora.parallel.placement import Placement, linear_layers
 from litlora.planner.hardware import GIB, Hardware
-from litlora.planner.layouts import fast_layouts, last_resorts
 from litlora.planner.memory import MemoryModel
+from litlora.planner.placements import fast_placements, last_resorts
 from litlora.planner.plan import PassSize, Plan
 from litlora.planner.workload import Workload
 
@@ -32,12 +35,6 @@ _BLOCK_FLOPS_THAT_HIDE_LAUNCHES = 4e12
 _GRAPH_ROUNDING_TOKENS, _RARE_SHARE = 128, 0.02
 
 
-class NothingFits(OptionError):
-    def __init__(self, message: str, needed_gib: float = math.inf) -> None:
-        super().__init__(message)
-        self.needed_gib = needed_gib
-
-
 class Planner:
     """`model` is unsharded, on the meta device, and stays so. Ranks that are given the same choose the same."""
 
@@ -47,71 +44,78 @@ class Planner:
         self._block_flops = 4 * sum(layer.inputs * len(layer.weight) for layer in linear_layers(model.blocks[0]))
         self._compiled = self._worth_compiling() if self._options.compile == "auto" else self._options.compile
         self.memory = MemoryModel(model, hardware, self._compiled, self._longest)
+        self._budget = _USABLE_SHARE * hardware.limit_bytes / GIB
+        self._fast = fast_placements(self._options, model, hardware)
+        self._leanest = [group[-1] for group in self._fast] + last_resorts(self._options, model, hardware)
+        self._resident = [placement for placement in self._leanest if not placement.streamed_blocks]
+
+    def needed_gib(self) -> float:
+        """The least limit that would do without streaming."""
+        return min(map(self._least_peak, self._resident)) / _USABLE_SHARE
+
+    def fits(self) -> bool:
+        return any(self._least_peak(placement) <= self._budget for placement in self._leanest)
 
     def plan(self, memory_share: float = 1.0) -> Plan:
-        budget = memory_share * _USABLE_SHARE * self.hardware.limit_bytes / GIB
-        fast = fast_layouts(self._options, self.model, self.hardware)
-        resorts = last_resorts(self._options, self.model, self.hardware)
+        """If nothing fits, the plan that comes closest."""
+        budget = memory_share * self._budget
         if self._options.optimize == "memory":
-            resident = [layout for layout in [group[-1] for group in fast] + resorts if not layout.streamed_blocks]
-            least = min(map(self._least_peak, resident)) * (1 + _WORTHWHILE_SAVING)
+            least = min(map(self._least_peak, self._resident)) * (1 + _WORTHWHILE_SAVING)
             if least <= budget:
-                layout = next(layout for layout in resident if self._least_peak(layout) <= least)
-                return self._plan(layout, least, self._longest)
-        for group in fast:
-            if costs := {layout: cost for layout in group if (cost := self._cost(layout, budget)) < math.inf}:
+                placement = next(placement for placement in self._resident if self._least_peak(placement) <= least)
+                return self._plan(placement, least, self._longest)
+        for group in self._fast:
+            if costs := {placement: cost for placement in group if (cost := self._cost(placement, budget)) < math.inf}:
                 return self._plan(min(costs, key=costs.__getitem__), budget)
-        every = [group[-1] for group in fast] + resorts
-        for layout in every:
-            if self._least_peak(layout) <= budget:
-                return self._plan(layout, budget)
-        needed = min(self._least_peak(layout) for layout in every if not layout.streamed_blocks) / _USABLE_SHARE
-        raise NothingFits(
-            f"This run does not fit: it needs {needed:.1f} GiB on each of {self.hardware.ranks} rank(s), for examples "
-            f"of up to {self._longest:,} tokens, but has {memory_share * self.hardware.limit_bytes / GIB:.1f} GiB.",
-            needed,
-        )
+        fitting = (placement for placement in self._leanest if self._least_peak(placement) <= budget)
+        return self._plan(next(fitting, None) or min(self._leanest, key=self._least_peak), budget)
 
     def tighter(self, plan: Plan) -> Plan | None:
-        """The same layout with less memory for activations, if there is such a plan."""
-        least, budget = self._least_peak(plan.layout), plan.predicted_peak_gib
+        """The same placement with less memory for activations, if there is such a plan."""
+        least, budget = self._least_peak(plan.placement), plan.predicted_peak_gib
         while budget > least:
             budget = least + _TIGHTER_SHARE * (budget - least) if budget > 1.01 * least else least
-            tighter = self._plan(plan.layout, budget, plan.micro_batch_tokens, graphs=False)
+            tighter = self._plan(plan.placement, budget, plan.micro_batch_tokens, graphs=False)
             if tighter.passes != plan.passes:
                 return tighter
         if plan.micro_batch_tokens > 1:  # One example a pass
-            return self._plan(plan.layout, least, 1, graphs=False)
+            return self._plan(plan.placement, least, 1, graphs=False)
         return None
 
-    def _plan(self, layout: Layout, budget: float, most_tokens: float = math.inf, graphs: bool = True) -> Plan:
-        allowed = int(min(self._allowed_tokens(layout, budget), most_tokens))
+    def packing(self, plan: Plan) -> Packing:
+        # MPS keeps a compiled graph for every shape that it meets.
+        bucketed = plan.cuda_graphs or self.hardware.device_type == "mps"
+        usual_length = int(np.quantile(self.workload.train.lengths, 0.998))
+        return replace(self.workload.packing(plan.micro_batch_tokens), bucketed=bucketed, usual_length=usual_length)
+
+    def _plan(self, placement: Placement, budget: float, most_tokens: float = math.inf, graphs: bool = True) -> Plan:
+        allowed = int(min(self._allowed_tokens(placement, budget), most_tokens))
         sampled = self.workload.passes(allowed, self.hardware.ranks)
         # Memory is set aside for the largest pass of the first updates. A rare larger update takes one more pass.
         sizes = [self._longest, *(size for update in sampled for size in update)]
         tokens = max((size for size in sizes if size <= allowed), default=allowed)
         passes: list[PassSize] = []
         for size in self._sizes_from(tokens):
-            savers = self._least_savers(layout, size, budget)
+            savers = self._least_savers(placement, size, budget)
             if len(passes) > 1 and passes[-1].savers == savers:
                 passes.pop()
-            passes.append(PassSize(size, savers, self._peak(layout, savers, size)))
+            passes.append(PassSize(size, savers, self._peak(placement, savers, size)))
         worst = max(passes, key=lambda size: size.peak_gib)
         usual_passes = statistics.mean(map(len, sampled))
         rarely_long = sum(max(update) > tokens for update in sampled) <= _RARE_SHARE * len(sampled)
         return Plan(
-            **asdict(layout),
+            **asdict(placement),
             precision=self.precision,
             grad_checkpoint=any(size.savers.recomputed_blocks for size in passes),
             compile=self._compiled,
-            cuda_graphs=graphs and self._use_graphs(layout, passes[0], budget, rarely_long),
+            cuda_graphs=graphs and self._use_graphs(placement, passes[0], budget, rarely_long),
             micro_batch_tokens=tokens,
             passes=passes,
             predicted_peak_gib=worst.peak_gib,
-            memory=self.memory.peak(layout, worst.savers, worst.tokens),
+            memory=self.memory.peak(placement, worst.savers, worst.tokens),
             memory_limit_gib=self.hardware.limit_bytes / GIB,
-            host_gib=max(self.memory.host_bytes(layout, size.savers, size.tokens) for size in passes) / GIB,
-            exchanged_gib_per_update=self.memory.exchanged_bytes(layout, passes[0].savers, usual_passes) / GIB,
+            host_gib=max(self.memory.host_bytes(placement, size.savers, size.tokens) for size in passes) / GIB,
+            exchanged_gib_per_update=self.memory.exchanged_bytes(placement, passes[0].savers, usual_passes) / GIB,
         )
 
     def _sizes_from(self, tokens: int) -> Iterator[int]:
@@ -120,62 +124,66 @@ class Planner:
             tokens = min(self._longest, max(math.ceil(tokens * _LONGER_STEP), 64))
             yield tokens
 
-    def _peak(self, layout: Layout, savers: Savers, tokens: int) -> float:
-        if self.memory.host_bytes(layout, savers, tokens) > _USABLE_SHARE * self.hardware.host_bytes:
+    def _peak(self, placement: Placement, savers: Savers, tokens: int) -> float:
+        if self.memory.host_bytes(placement, savers, tokens) > _USABLE_SHARE * self.hardware.host_bytes:
             return math.inf
-        return self.memory.peak(layout, savers, tokens).total_gib
+        return self.memory.peak(placement, savers, tokens).total_gib
 
-    def _ladder(self, layout: Layout, tokens: int) -> list[Savers]:
+    def _ladder(self, placement: Placement, tokens: int) -> list[Savers]:
         """All savers that the options allow, from the cheapest."""
         blocks, asked = self.memory.adapted_blocks, self._options.grad_checkpoint
         if asked is False:
             return [Savers()]
-        ladder = [Savers(count) for count in range(blocks if asked is True or layout.streamed_blocks else 0, blocks + 1)]
-        offloads = range(1, blocks + 1) if self.hardware.device_type == "cuda" else ()  # Others share the host's memory.
+        ladder = [
+            Savers(count) for count in range(blocks if asked is True or placement.streamed_blocks else 0, blocks + 1)
+        ]
+        offloads = (
+            range(1, blocks + 1) if self.hardware.device_type == "cuda" else ()
+        )  # Others share the host's memory.
         ladder += [Savers(blocks, count) for count in offloads]
-        tiles = [] if layout.wrap_policy == "frozen_linear" else [tile for tile in _TILES if tile < tokens]
+        tiles = [] if placement.wrap_policy == "frozen_linear" else [tile for tile in _TILES if tile < tokens]
         return ladder + [Savers(blocks, count, tile) for tile in tiles for count in (0, *offloads)]
 
-    def _least_savers(self, layout: Layout, tokens: int, budget: float) -> Savers:
-        ladder = self._ladder(layout, tokens)
-        fitting = (savers for savers in ladder if self._peak(layout, savers, tokens) <= budget)
-        return next(fitting, None) or min(ladder, key=lambda savers: self._peak(layout, savers, tokens))
+    def _least_savers(self, placement: Placement, tokens: int, budget: float) -> Savers:
+        ladder = self._ladder(placement, tokens)
+        fitting = (savers for savers in ladder if self._peak(placement, savers, tokens) <= budget)
+        return next(fitting, None) or min(ladder, key=lambda savers: self._peak(placement, savers, tokens))
 
-    def _least_peak(self, layout: Layout) -> float:
-        return min(self._peak(layout, savers, self._longest) for savers in self._ladder(layout, self._longest))
+    def _least_peak(self, placement: Placement) -> float:
+        return min(self._peak(placement, savers, self._longest) for savers in self._ladder(placement, self._longest))
 
-    def _most_tokens(self, layout: Layout, recomputing: bool, budget: float) -> int:
+    def _most_tokens(self, placement: Placement, recomputing: bool, budget: float) -> int:
         recomputing = recomputing if self._options.grad_checkpoint == "auto" else self._options.grad_checkpoint is True
-        savers = Savers(self.memory.adapted_blocks if recomputing or layout.streamed_blocks else 0)
-        sizes = range(1, self._scaled(_ENOUGH_TOKENS, layout) + 1)
-        return bisect.bisect(sizes, budget, key=lambda tokens: self._peak(layout, savers, tokens))
+        savers = Savers(self.memory.adapted_blocks if recomputing or placement.streamed_blocks else 0)
+        sizes = range(1, self._scaled(_ENOUGH_TOKENS, placement) + 1)
+        return bisect.bisect(sizes, budget, key=lambda tokens: self._peak(placement, savers, tokens))
 
-    def _scaled(self, tokens: dict[str, int], layout: Layout) -> int:
-        repeats_work = layout != Layout() or any(layer.layout for layer in linear_layers(self.model.blocks[0]))
+    def _scaled(self, tokens: dict[str, int], placement: Placement) -> int:
+        repeats_work = placement != Placement() or any(layer.layout for layer in linear_layers(self.model.blocks[0]))
         return tokens["cpu" if self.hardware.device_type == "cpu" else "gpu"] * (2 if repeats_work else 1)
 
-    def _allowed_tokens(self, layout: Layout, budget: float) -> int:
-        plain, recomputed = (self._most_tokens(layout, recomputing, budget) for recomputing in (False, True))
-        if layout != Layout():  # Each pass fetches the weights again, which costs more than recomputing.
-            return max(recomputed, min(self._longest, self._scaled(_EFFICIENT_TOKENS, layout)))
-        return max(1, plain, min(recomputed, self._scaled(_EFFICIENT_TOKENS, layout)))
+    def _allowed_tokens(self, placement: Placement, budget: float) -> int:
+        plain, recomputed = (self._most_tokens(placement, recomputing, budget) for recomputing in (False, True))
+        if placement != Placement():  # Each pass fetches the weights again, which costs more than recomputing.
+            return max(recomputed, min(self._longest, self._scaled(_EFFICIENT_TOKENS, placement)))
+        return max(1, plain, min(recomputed, self._scaled(_EFFICIENT_TOKENS, placement)))
 
-    def _cost(self, layout: Layout, budget: float) -> float:
-        """The bytes gathered per update, or infinity if the layout leaves no room for efficient passes."""
+    def _cost(self, placement: Placement, budget: float) -> float:
+        """The bytes gathered per update, or infinity if the placement leaves no room for efficient passes."""
         share = self.workload.largest_share(self.hardware.ranks)
-        tokens = self._most_tokens(layout, True, budget)
-        if tokens < min(share, self._scaled(_EFFICIENT_TOKENS, layout)):
+        tokens = self._most_tokens(placement, True, budget)
+        if tokens < min(share, self._scaled(_EFFICIENT_TOKENS, placement)):
             return math.inf
-        if self._peak(layout, self._least_savers(layout, self._longest, budget), self._longest) > budget:
+        if self._peak(placement, self._least_savers(placement, self._longest, budget), self._longest) > budget:
             return math.inf
-        return self.memory.exchanged_bytes(layout, Savers(), math.ceil(share / tokens))
+        return self.memory.exchanged_bytes(placement, Savers(), math.ceil(share / tokens))
 
-    def _use_graphs(self, layout: Layout, usual: PassSize, budget: float, rarely_long: bool) -> bool:
+    def _use_graphs(self, placement: Placement, usual: PassSize, budget: float, rarely_long: bool) -> bool:
         """A longer example drops the graphs to have their memory, and they are then captured again."""
-        possible = layout == Layout() and self.hardware.flash_attention and not usual.savers.offloaded_blocks
+        possible = placement == Placement() and self.hardware.flash_attention and not usual.savers.offloaded_blocks
         if self._options.cuda_graphs == "auto":
             rounded = usual.tokens + _GRAPH_ROUNDING_TOKENS  # Validation can't use the graphs' memory.
-            peak = self._peak(layout, usual.savers, rounded) + self.memory.without_gradients(rounded) / GIB
+            peak = self._peak(placement, usual.savers, rounded) + self.memory.without_gradients(rounded) / GIB
             launch_bound = usual.tokens * self._block_flops < _BLOCK_FLOPS_THAT_HIDE_LAUNCHES
             return possible and rarely_long and launch_bound and peak <= budget
         if self._options.cuda_graphs and not possible:

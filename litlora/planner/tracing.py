@@ -1,8 +1,9 @@
 """What one block holds during a pass, found by running it on the meta device, whatever its architecture."""
 
 import contextlib
+import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -121,12 +122,22 @@ class BlockBytes:
     attended: Moments  # Between the two
 
 
+_traced: dict[Hashable, BlockBytes] = {}
+
+
 def trace_blocks(model: GPT, device_type: str) -> BlockBytes:
     """The worst of the kinds of block that the model has."""
     blocks = model.blocks[min(model.lora.first_layer, len(model.blocks) - 1) :]
-    kinds = {tuple(parameter.shape for parameter in block.parameters()): block for block in blocks}.values()
+    kinds = {tuple(parameter.shape for parameter in block.parameters()): block for block in blocks}
+    key = (model.config, model.lora, model.dtypes, *kinds, device_type)
+    if key not in _traced:
+        _traced[key] = _fit(model, kinds.values(), device_type)
+    return _traced[key]
+
+
+def _fit(model: GPT, blocks: Collection[nn.Module], device_type: str) -> BlockBytes:
     with torch.enable_grad(), FusedNorms() if device_type == "cuda" else contextlib.nullcontext():
-        once, twice = ([_trace(model, block, n * _TRACED_TOKENS) for block in kinds] for n in (1, 2))
+        once, twice = ([_trace(model, block, n * _TRACED_TOKENS) for block in blocks] for n in (1, 2))
 
     def moments(name: str) -> Moments:
         small, large = (np.concatenate([trace[name] for trace in traces]).astype(float) for traces in (once, twice))
@@ -137,11 +148,12 @@ def trace_blocks(model: GPT, device_type: str) -> BlockBytes:
 
 def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
     config, counter, marks = model.config, _Costly(), []
-    angles = torch.empty(tokens, 1, config.head_size // 2, device="meta")
-    keys = torch.empty(tokens, dtype=torch.int64, device="meta") if model.lora.dropout else None
+    positions = torch.empty(tokens, dtype=torch.int64, device="meta")
+    turns = copy.deepcopy(model.angles[0]).to("meta")(positions, positions) if model.angles else (None, None)
+    keys = positions if model.lora.dropout else None
     with counter:
         x = torch.empty(tokens, config.width, dtype=model.dtypes.residual, device="meta", requires_grad=True)
-        heads = block.before_attention(x, angles, angles, keys)
+        heads = block.before_attention(x, *turns, keys)
         attended = _Attention.apply(*heads).flatten(1)
         counter.costly.update(tensor.untyped_storage() for tensor in (x, attended, *heads))
         del heads

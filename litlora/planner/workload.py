@@ -4,8 +4,6 @@ import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from litlora.data.batches import MicroBatch, Packing
 from litlora.data.examples import Examples
 from litlora.data.updates import Update, count_updates, updates
@@ -21,14 +19,6 @@ class Workload:
     val: Examples | None
     share_prefixes: bool
     _shares: dict[int, int] = field(default_factory=dict)
-
-    @classmethod
-    def assumed(cls, options: FinetuneOptions, length: int) -> "Workload":
-        """Every row is this long, and no two begin alike."""
-        rows = np.arange(options.train.global_batch_size + 1)
-        count = int(rows[-1]) * length
-        tokens, trained = np.broadcast_to(np.int32(0), count), np.broadcast_to(True, count)
-        return cls(options, Examples(tokens, trained, rows * length, rows), None, share_prefixes=False)
 
     @cached_property
     def longest(self) -> int:

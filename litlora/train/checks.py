@@ -4,7 +4,7 @@ import math
 
 from litlora.data.updates import Update, updates
 from litlora.errors import TrainingError
-from litlora.train.trainer import Trainer
+from litlora.train.trainer import Pass, Trainer
 
 _LOSS_TOLERANCE = 1e-3  # The same kernels run on the same input both times.
 _GRADIENT_TOLERANCE = 0.1  # Atomic adds come in another order each time, and 16-bit rounding spreads that.
@@ -29,18 +29,18 @@ def check_backward_changes_nothing(trainer: Trainer) -> None:
 
 def warm_up_graphs(trainer: Trainer) -> None:
     """Compile outside any capture, size the graphs' memory pool, and hold a replay to the eager pass."""
-    assert trainer.graphed_pass is not None
-    batch = trainer.micro_batches(_first_update(trainer))[0]
+    usual = trainer.plan.micro_batch_tokens
     largest, smallest = (
-        trainer.packing.pack(trainer.job.train, [], trainer.dropout_seed(0), tokens)
-        for tokens in (trainer.plan.micro_batch_tokens, 2)
+        Pass(trainer.packing.pack(trainer.job.train, [], trainer.dropout_seed(0), tokens), usual)
+        for tokens in (usual, 2)
     )
+    batch = next((first for first in trainer.micro_batches(_first_update(trainer)) if first.size <= usual), smallest)
     for extreme in (largest, smallest):  # Some kernels differ with the size.
         trainer.trial(trainer.eager_pass, extreme)
     loss, gradients = trainer.trial(trainer.eager_pass, batch)
     # Later graphs fit into the blocks that this one frees. In rising order, each would need new ones.
-    trainer.trial(trainer.graphed_pass, largest)
-    replayed_loss, replayed = trainer.trial(trainer.graphed_pass, batch)
+    trainer.trial(trainer.accumulate, largest)
+    replayed_loss, replayed = trainer.trial(trainer.accumulate, batch)
     drifted = (replayed - gradients).norm() > _GRADIENT_TOLERANCE * gradients.norm()
     if math.isfinite(loss) and (drifted or not _same_loss(loss, replayed_loss)):
         raise TrainingError(

@@ -26,6 +26,12 @@ class GraphedPass:
         inputs.refill(batch)
         graph.replay()
 
+    def release(self) -> None:
+        """Give the pool's memory back. Shapes are captured again as they occur."""
+        if self._graphs:
+            self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
+            torch.cuda.empty_cache()
+
     def _capture(self, inputs: Batch) -> tuple[torch.cuda.CUDAGraph, Batch]:
         graph = torch.cuda.CUDAGraph()
         # A compile would time kernels, and NCCL's watchdog thread polls events. By default either breaks a capture.

@@ -7,9 +7,9 @@ from pathlib import Path
 from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.examples import Examples
-from litlora.model.config import LoRAConfig
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.devices import Devices
+from litlora.planner.request import Request
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Job:
     devices: Devices
     out_dir: Path
     examples_dir: Path  # Holds `train` and perhaps `val`, which the ranks map instead of each getting a copy
+    memory_share: float = 1.0  # Of the memory, to plan with. Less after running out
 
     @cached_property
     def train(self) -> Examples:
@@ -30,13 +31,5 @@ class Job:
         return Examples.open(self.examples_dir / "val") if (self.examples_dir / "val").exists() else None
 
     @property
-    def lora(self) -> LoRAConfig:
-        options, layers = self.options, self.checkpoint.config.layers
-        adapted_layers = 0 if options.adapted_parts == {"head"} else options.lora_layers or layers
-        return LoRAConfig(
-            parts=options.adapted_parts,
-            rank=options.lora_r,
-            alpha=options.lora_alpha or options.lora_r,
-            dropout=options.lora_dropout,
-            first_layer=layers - adapted_layers,
-        )
+    def request(self) -> Request:
+        return Request(self.options, self.checkpoint, self.train, self.val)

@@ -1,18 +1,20 @@
 """Measuring a rank's memory: the allocator's on a GPU, the process's on a CPU."""
 
+import contextlib
+import math
 import os
 import re
 import resource
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 
 from litlora.model.gpt import GPT
 from litlora.parallel.shards import local
-from litlora.planner.plan import GIB
+from litlora.planner.hardware import GIB, used_bytes
 
 
 @dataclass(frozen=True)
@@ -22,20 +24,6 @@ class RankMemory:
     steady_gib: float  # Between updates
     peak_gib: float
     reserved_gib: float  # The most that was taken from the system, in use or not
-
-
-def free_bytes(device: torch.device, ranks: int) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    host = psutil.virtual_memory().available // ranks
-    return min(host, torch.mps.recommended_max_memory()) if device.type == "mps" else host
-
-
-def used_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
-    return torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -54,13 +42,30 @@ def limit_kernel_caches() -> None:
         os.environ.setdefault(variable, "256")
 
 
+@contextlib.contextmanager
+def allocator_within(limit_gib: float | None, device: torch.device) -> Iterator[None]:
+    """Make CUDA's allocator reuse its gaps for passes of any size, and give up its cache before it passes the limit."""
+    if device.type != "cuda":
+        yield
+        return
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(before, (limit_gib or math.inf) * GIB / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
 def reset_peak(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
 
 def measure(model: GPT, device: torch.device, rank: int) -> RankMemory:
-    weights = sum(local(parameter).nbytes for parameter in model.parameters() if not parameter.requires_grad)
+    frozen = [local(parameter) for parameter in model.parameters() if not parameter.requires_grad]
+    weights = sum(tensor.nbytes for tensor in frozen if tensor.device.type == device.type)
     steady, peak = used_bytes(device), peak_bytes(device)
     reserved = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else peak
     return RankMemory(rank, weights / GIB, steady / GIB, peak / GIB, reserved / GIB)

@@ -27,12 +27,12 @@ class AdapterOptimizer:
         self._ranks, self._max_norm = ranks, options.train.max_norm
         self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         parameters = list(self._trained.values())
-        self._sharded = isinstance(parameters[0], DTensor)
+        self._shard_ranks = parameters[0].device_mesh.shape[-1] if isinstance(parameters[0], DTensor) else None
         shards = [local(parameter) for parameter in parameters]
         self._sums = torch.zeros(sum(shard.numel() for shard in shards) + 1, device=ranks.device)
         self.gradients, self.loss_sum = self._sums[:-1], self._sums[-1]
-        views = self.gradients.split([shard.numel() for shard in shards])
-        for parameter, shard, view in zip(parameters, shards, views, strict=True):
+        self._views = self.gradients.split([shard.numel() for shard in shards])
+        for parameter, shard, view in zip(parameters, shards, self._views, strict=True):
             shard.grad = view.view_as(shard)
             parameter.grad = _laid_out_like(parameter, shard.grad)
         settings = options.optimizer
@@ -49,12 +49,13 @@ class AdapterOptimizer:
 
     def step(self, trained_tokens: int, learning_rate: float) -> Tensor:
         """Returns the mean loss and the gradient's norm. If that is not finite, the adapters stay as they were."""
-        if self._sharded:  # FSDP has averaged the gradients over the ranks, and each holds a different part.
-            loss, squares = self._ranks.sum_(torch.stack([self.loss_sum, self.gradients.square().sum()]))
+        if self._shard_ranks:  # FSDP has averaged the gradients over all ranks, and each holds a part of the result.
+            copies = self._ranks.count // self._shard_ranks
+            loss, squares = self._ranks.sum_(torch.stack([self.loss_sum, self._squared_norm() / copies]))
             to_mean = self._ranks.count / (self.loss_scale * trained_tokens)
         else:
             self._ranks.sum_(self._sums)
-            loss, squares = self.loss_sum, self.gradients.square().sum()
+            loss, squares = self.loss_sum, self._squared_norm()
             to_mean = 1 / (self.loss_scale * trained_tokens)
         norm = squares.sqrt() * to_mean
         clip = 1 if self._max_norm is None else (self._max_norm / (norm + 1e-6)).clamp(max=1)
@@ -82,6 +83,10 @@ class AdapterOptimizer:
         """The inverse of `whole_state`. Every rank calls `read` with the same names in the same order."""
         for name, tensor in self._state().items():
             fill(tensor, read(name))
+
+    def _squared_norm(self) -> Tensor:
+        """Squaring would copy the whole buffer, and a single norm over it would lose digits on a CPU."""
+        return torch.stack(torch._foreach_norm(self._views)).square().sum()
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {"loss_scale": self.loss_scale, "good_steps": self._good_steps, **self._trained}

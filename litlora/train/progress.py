@@ -12,7 +12,7 @@ from torch import Tensor
 from litlora.data.updates import Update, count_updates
 from litlora.parallel.launch import Report
 from litlora.parallel.ranks import Ranks
-from litlora.planner.plan import GIB
+from litlora.planner.hardware import GIB
 from litlora.train.console import Position
 from litlora.train.job import Job
 from litlora.train.memory import peak_bytes

@@ -7,15 +7,16 @@ from dataclasses import replace
 import torch
 
 from litlora.errors import TrainingError
-from litlora.model.config import Dtypes
 from litlora.model.gpt import GPT
 from litlora.ops.triton_support import triton_works
 from litlora.options.run import Precision
 from litlora.parallel.devices import release_memory
 from litlora.parallel.launch import Report
 from litlora.parallel.ranks import Ranks
-from litlora.planner.abilities import TRITON_NEEDS, native_precision
-from litlora.planner.plan import Hardware, Plan, make_plan
+from litlora.planner.abilities import TRITON_NEEDS, native_precision, require_abilities
+from litlora.planner.hardware import Hardware
+from litlora.planner.plan import Plan
+from litlora.planner.wording import plan_line
 from litlora.train import memory
 from litlora.train.checks import check_backward_changes_nothing, overflows, warm_up_graphs
 from litlora.train.job import Job
@@ -45,6 +46,11 @@ def _run(job: Job, report: Report) -> Result:
     job = replace(job, out_dir=ranks.gather(job.out_dir)[0])  # Under torchrun, only rank 0 has claimed one.
     if ranks.index != 0:
         report = _say_nothing
+    with memory.allocator_within(job.options.memory_limit, ranks.device):
+        return _train(job, ranks, report)
+
+
+def _train(job: Job, ranks: Ranks, report: Report) -> Result:
     trainer = start(job, ranks, report)
 
     progress = Progress(job, ranks, report)
@@ -102,31 +108,20 @@ def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
 
 def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Trainer:
     release_memory()
-    free, used = min(ranks.gather((memory.free_bytes(ranks.device, ranks.count), memory.used_bytes(ranks.device))))
-    model = job.checkpoint.empty_model(job.lora, Dtypes.of(precision, job.options.matmul), job.options.quantize)
-    plan = ranks.gather(
-        make_plan(job.options, model, precision, job.train, Hardware(ranks.device, ranks.count, free, used))
-    )[0]
+    model = job.request.empty_model(precision)
+    require_abilities(job.options, precision, ranks.device)
+    hardware = min(ranks.gather(Hardware.present(ranks.device, job.devices, model, job.options.memory_limit)))
+    planner = job.request.fitting_planner(precision, hardware)
+    plan = planner.plan(job.memory_share)
     report(_opening_lines(job, model, plan))
-    return Trainer(model, job, plan, ranks)
+    return Trainer(job, planner, plan, ranks)
 
 
 def _opening_lines(job: Job, model: GPT, plan: Plan) -> str:
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(math.prod(shape) for _, shapes in job.checkpoint.stored_shapes(model) for shape in shapes.values())
-    stored = job.options.quantize if job.checkpoint.scheme is None else job.checkpoint.scheme.label
-    switches = ("grad_checkpoint", "compile", "cuda_graphs")
-    settings = [
-        f"{job.devices.count} x {job.devices.type}",
-        f"wrap_policy {plan.wrap_policy}",
-        f"precision {plan.precision}",
-        *([f"quantize {stored}"] if stored else []),
-        f"matmul {job.options.matmul}",
-        *(f"{name} {str(getattr(plan, name)).lower()}" for name in switches),
-        f"up to {plan.micro_batch_tokens:,} tokens a pass",
-        f"predicted peak {plan.predicted_peak_gib:.1f} GiB",
-    ]
-    return f"Parameters: {trainable:,} trainable, {frozen:,} frozen\nPlan: {' | '.join(settings)}"
+    summary = plan_line(plan, job.request, job.devices)
+    return f"Parameters: {trainable:,} trainable, {frozen:,} frozen\n{summary}"
 
 
 def _closing_lines(result: Result) -> str:

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from litlora.checkpoint.adapter import to_peft, write_adapter
+from litlora.model.compiling import compile_blocks, compile_glue
 from litlora.model.config import LoRAConfig
-from litlora.model.transforms import compile_blocks, compile_glue, recompute_blocks
 from litlora.ops import adapted_matmul
 from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
@@ -64,6 +64,10 @@ def test_an_adapter_starts_the_same_whatever_else_is_adapted(tied_llama):
     assert 0.9 < alone.abs().max() * 28**0.5 <= 1  # PEFT's Kaiming bound.
 
 
+def recompute_blocks(model):
+    Saving(model, tiny.CPU, Savers(len(model.blocks)))
+
+
 def test_recomputation_leaves_out_each_blocks_last_matmul(tied_llama, monkeypatch):
     model, weights = tiny.load_model(tied_llama, LoRAConfig(tiny.BLOCK_PARTS))[0], []
     recompute_blocks(model)
@@ -100,7 +104,7 @@ def test_the_backward_pass_stops_at_the_first_adapted_block(tied_llama):
     ("transforms", "dropout", "matmul"),
     [
         ([compile_blocks], 0.0, "exact"),
-        ([recompute_blocks, compile_blocks], 0.2, "exact"),
+        ([compile_blocks, recompute_blocks], 0.2, "exact"),
         ([compile_glue], 0.0, "exact"),
         ([compile_blocks], 0.0, "int8"),
     ],

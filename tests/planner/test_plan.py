@@ -1,84 +1,150 @@
+import math
+
 import pytest
 import torch
 
 from litlora import OptionError
 from litlora.checkpoint.files import write_json
 from litlora.checkpoint.folder import Checkpoint
-from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.savers import Savers
 from litlora.options.parsing import parse_options
-from litlora.planner.plan import GIB, Hardware, make_plan
+from litlora.planner import hardware
+from litlora.planner.abilities import require_abilities
+from litlora.planner.hardware import GIB, Hardware
+from litlora.planner.request import Request
 from tests import tiny
 
 
 @pytest.fixture(scope="module")
-def plan(tmp_path_factory):
+def planner(tmp_path_factory):
     """For Mistral-7B, whose weights take 13.5 GiB."""
     folder = tmp_path_factory.mktemp("mistral")
     write_json(folder / "config.json", {"model_type": "mistral"})
-    model = Checkpoint.open(str(folder)).empty_model(LoRAConfig(tiny.BLOCK_PARTS, 16), Dtypes.of("bf16-true"))
+    checkpoint = Checkpoint.open(str(folder))
 
-    def make(free_gib, ranks, length=300, rows=32, device=tiny.CPU, **options):
-        examples, hardware = tiny.random_examples([length] * rows), Hardware(device, ranks, free_gib * GIB, 0)
-        return make_plan(parse_options(folder, None, options)[0], model, "bf16-true", examples, hardware)
+    def make(gib, ranks=1, lengths=(300,) * 32, device="cuda", nodes=1, host_gib=math.inf, **options):
+        request = Request(parse_options(folder, None, options)[0], checkpoint, tiny.random_examples(lengths, shared=0))
+        machine = Hardware(gib * GIB, 0, host_gib * GIB, device, ranks, nodes, device == "cuda", device != "mps")
+        return request.fitting_planner("bf16-true", machine)
 
     return make
 
 
-@pytest.mark.parametrize(("free_gib", "ranks", "policy"), [(24, 4, "none"), (16, 4, "block"), (16, 1, "none")])
-def test_auto_shards_only_what_does_not_plainly_fit(plan, free_gib, ranks, policy):
-    assert plan(free_gib, ranks).wrap_policy == policy
+@pytest.fixture(scope="module")
+def plan(planner):
+    return lambda *arguments, **options: planner(*arguments, **options).plan()
 
 
-def test_auto_recomputes_only_if_the_longest_example_needs_it(plan):
-    assert not plan(24, 1, length=500).grad_checkpoint
-    long = plan(24, 1, length=4000)
-    assert long.grad_checkpoint and long.micro_batch_tokens == 4000 and long.predicted_peak_gib < 24
+def test_memory_is_saved_in_order_of_cost_and_the_limit_always_holds(plan):
+    plans = [plan(gib, 4, (1000,) * 16) for gib in (80, 24, 18, 14, 8, 6, 3)]
+    assert all(0.5 * p.memory_limit_gib < p.predicted_peak_gib < p.memory_limit_gib for p in plans[1:])
+    assert all(p.memory.total_gib == p.predicted_peak_gib for p in plans)
+    roomy, smaller, recomputing, partly, mostly, sharded, streaming = plans
+    assert (roomy.wrap_policy, roomy.micro_batch_tokens, roomy.grad_checkpoint) == ("none", 3996, False)
+    assert (smaller.wrap_policy, smaller.micro_batch_tokens, smaller.grad_checkpoint) == ("none", 1000, False)
+    assert recomputing.wrap_policy == "none" and 0 < recomputing.passes[0].savers.recomputed_blocks < 32
+    assert partly.wrap_policy == "block" and 32 > partly.whole_blocks > mostly.whole_blocks >= sharded.whole_blocks
+    assert partly.exchanged_gib_per_update < mostly.exchanged_gib_per_update
+    assert [p.streamed_blocks > 0 for p in plans] == [False] * 6 + [True] and streaming.host_gib > 1
 
 
-def test_micro_batches_shrink_with_the_memory(plan):
-    tight, roomy = plan(22, 1, length=100), plan(80, 1, length=100)
-    assert tight.micro_batch_tokens < roomy.micro_batch_tokens and tight.predicted_peak_gib <= 22
+def test_as_few_blocks_are_recomputed_as_fit(planner):
+    chooser = planner(18, lengths=(1000,) * 16)
+    chosen = chooser.plan()
+    fewer = Savers(chosen.passes[0].savers.recomputed_blocks - 1)
+    assert chooser.memory.peak(chosen.placement, fewer, 1000).total_gib > 0.95 * 18
+
+
+def test_a_rare_long_example_slows_no_other_pass(plan):
+    usual, with_long = plan(24, lengths=(300,) * 2000), plan(24, lengths=(300,) * 1999 + (60_000,))
+    assert with_long.passes[0] == usual.passes[0] and usual.passes[0].savers == Savers()
+    longest = with_long.passes[-1]
+    assert longest.tokens == 60_000 and longest.savers.offloaded_blocks and longest.savers.mlp_tile
+    assert with_long.savers(300) == Savers() and with_long.savers(59_000) == longest.savers
+    assert with_long.predicted_peak_gib < 24
+
+
+def test_optimize_memory_takes_the_least_and_keeps_the_weights_on_the_device(plan):
+    least = plan(80, 4, (512,) * 16, optimize="memory")
+    assert least.predicted_peak_gib * GIB < 4.55e9 and least.micro_batch_tokens <= 512 and not least.streamed_blocks
+    assert least.memory.weights_gib == pytest.approx(13.49 / 4, rel=0.01)
+
+
+def test_machines_each_hold_a_copy_if_they_can(plan):
+    assert plan(10, 8, nodes=2).shard_ranks == 4
+    assert plan(4.2, 8, nodes=2).shard_ranks == 8
+    assert plan(80, 8, nodes=2, wrap_policy="block").shard_ranks == 4
 
 
 def test_explicit_options_are_obeyed(plan):
     chosen = plan(80, 2, wrap_policy="frozen_linear", grad_checkpoint=True, compile=False)
-    assert (chosen.wrap_policy, chosen.grad_checkpoint, chosen.compile) == ("frozen_linear", True, False)
+    assert (chosen.wrap_policy, chosen.whole_blocks, chosen.compile) == ("frozen_linear", 0, False)
+    assert chosen.passes[0].savers == Savers(32)
+    assert not plan(17, grad_checkpoint=False, optimize="memory").grad_checkpoint
+    assert plan(80, **{"train.micro_batch_size": 2}).micro_batch_tokens == 598
 
 
-def test_auto_compiles_only_a_run_that_repays_it(plan, monkeypatch):
-    assert plan(80, 1, rows=1000).compile and not plan(80, 1, length=20, rows=4).compile
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not plan(80, 1, rows=1000).compile
-    with pytest.raises(OptionError, match="C\\+\\+ compiler"):
-        plan(80, 1, compile=True)
+@pytest.mark.parametrize(
+    ("gib", "settings", "remedy"),
+    [
+        (12, {"ranks": 2, "wrap_policy": "none", "host_gib": 1}, "with --wrap_policy auto, or with --quantize nf4"),
+        (12, {"host_gib": 1}, "with --quantize nf4, or with --devices 2"),
+        (20, {"lengths": [4000], "grad_checkpoint": False}, "with --grad_checkpoint auto, .*max_seq_length 512"),
+        (12, {"device": "cpu"}, r"needs 1\d.\d+ GiB and has 12.00 GiB. It would with --quantize nf4\.$"),
+        (0.3, {}, "Choose a smaller model"),
+    ],
+)
+def test_a_refusal_says_what_would_fit(plan, gib, settings, remedy):
+    with pytest.raises(OptionError, match=remedy):
+        plan(gib, **settings)
 
 
-def test_graphs_are_for_small_passes_of_an_unsharded_model(plan, monkeypatch):
+def test_tightening_keeps_the_placement_and_ends_with_one_example_a_pass(planner):
+    chooser = planner(40, 2, wrap_policy="block")
+    plans = [chooser.plan()]
+    while tighter := chooser.tighter(plans[-1]):
+        plans.append(tighter)
+    peaks = [p.predicted_peak_gib for p in plans]
+    assert 3 < len(plans) < 20 and peaks == sorted(peaks, reverse=True) and peaks[1] < 0.9 * peaks[0]
+    assert {p.placement for p in plans} == {plans[0].placement} and plans[-1].micro_batch_tokens == 1
+
+
+def test_auto_compiles_only_a_run_that_repays_it(plan):
+    assert plan(80, lengths=(300,) * 2000).compile and not plan(80).compile
+
+
+def test_graphs_are_for_small_passes_of_an_unsharded_model(plan):
+    assert plan(80, lengths=(100,) * 32).cuda_graphs and not plan(80, 2, wrap_policy="block").cuda_graphs
+    assert not plan(80, lengths=[8000]).cuda_graphs and plan(80, lengths=[8000], cuda_graphs=True).cuda_graphs
     with pytest.raises(OptionError, match="cuda_graphs needs"):
-        plan(80, 1, cuda_graphs=True)
-    monkeypatch.setattr("litlora.planner.plan.has_flash_attention", lambda *_: True)
-    assert plan(80, 1).cuda_graphs and not plan(80, 2, wrap_policy="block").cuda_graphs
-    assert not plan(80, 1, length=8000).cuda_graphs and plan(80, 1, length=8000, cuda_graphs=True).cuda_graphs
+        plan(80, device="cpu", cuda_graphs=True)
 
 
-@pytest.fixture
-def mps(monkeypatch):
+def test_on_mps_the_stored_scores_count(plan):
+    assert plan(48, lengths=[3000], device="mps").grad_checkpoint and not plan(48, lengths=[3000]).grad_checkpoint
+
+
+def test_a_device_is_refused_what_it_lacks(monkeypatch):
+    def require(device, **options):
+        require_abilities(parse_options("org/model", None, options)[0], "bf16-true", torch.device(device))
+
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: True)
-    return torch.device("mps")
-
-
-def test_on_mps_the_stored_scores_count(plan, mps):
-    assert plan(48, 1, length=3000, device=mps).grad_checkpoint and not plan(48, 1, length=3000).grad_checkpoint
-
-
-def test_a_gpu_is_refused_what_it_lacks(plan, mps, monkeypatch):
     with pytest.raises(OptionError, match="matmul int8 needs"):
-        plan(80, 1, device=mps, matmul="int8")
+        require("mps", matmul="int8")
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: False)
     with pytest.raises(OptionError, match="has no bfloat16"):
-        plan(80, 1, device=mps)
+        require("mps")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(OptionError, match=r"C\+\+ compiler"):
+        require("cpu", compile=True)
 
 
-def test_weights_that_cannot_fit_are_refused(plan):
-    with pytest.raises(OptionError, match=r"13.5 GiB on each rank, but only 12.0 GiB are free.*--wrap_policy block"):
-        plan(12, 2, wrap_policy="none")
+def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypatch):
+    (tmp_path / "own").write_text("0::/job/task\n")
+    (tmp_path / "job" / "task").mkdir(parents=True)
+    for group, limit in (("job", "5000"), ("job/task", "max")):
+        (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+        (tmp_path / group / "memory.stat").write_text("anon 900\nfile 3000\nshmem 100\nanon_thp 500\n")
+    monkeypatch.setattr(hardware, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "_OWN_GROUP", tmp_path / "own")
+    assert hardware.free_bytes(tiny.CPU, 2) == 2000

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import math
 import re
@@ -122,7 +123,7 @@ def test_what_a_run_prints_and_leaves(small_run, tmp_path, capsys):
     summary = json.loads((tmp_path / "summary.json").read_text())
     for name in ("steps", "train_loss", "val_loss", "tokens", "trained_tokens", "train_seconds", "tokens_per_second"):
         assert summary[name] == getattr(result, name)
-    assert summary["ranks"] == [vars(result.ranks[0])] and summary["plan"] == vars(result.plan)
+    assert summary["ranks"] == [vars(result.ranks[0])] and summary["plan"] == dataclasses.asdict(result.plan)
     assert [validation["step"] for validation in summary["validations"]] == [0, 3, 5]
     rows = list(csv.DictReader((tmp_path / "logs/csv/version_0/metrics.csv").read_text().splitlines()))
     assert [float(row["loss"]) for row in rows if row["loss"]] == result.train_loss

@@ -10,7 +10,7 @@ from litlora.options.run import WrapPolicy
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     wrap_policy: WrapPolicy = "none"
     shard_ranks: int = 1  # These share one copy. Further ranks hold further copies
     whole_blocks: int = 0  # The last blocks, whose frozen weights every rank holds
@@ -37,7 +37,9 @@ class Layout:
         """The parameters that FSDP leaves alone."""
         whole = set(model.blocks[len(model.blocks) - self.whole_blocks :].parameters())
         streamed = {layer.weight for layer in self.streamed_layers(model)}
-        return {p for p in model.parameters() if (not self.shards_adapters if p.requires_grad else p in whole)} | streamed
+        return {
+            p for p in model.parameters() if (not self.shards_adapters if p.requires_grad else p in whole)
+        } | streamed
 
 
 def linear_layers(module: nn.Module) -> list[LoRALinear]:

@@ -1,7 +1,6 @@
-"""Recomputation and compilation, applied to a finished model. Neither changes its parameters or their names."""
+"""Compiling a finished model, which changes neither its parameters nor their names."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 from torch._functorch import config as functorch_config
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-from torch.utils.checkpoint import checkpoint
 
-from litlora.model.gpt import GPT, Block, RMSNorm, SwiGLU
+from litlora.model.block import Block
+from litlora.model.gpt import GPT
+from litlora.model.layers import Activation, Norm
 from litlora.model.rope import Rotation
-from litlora.ops.adapted_matmul import Recomputing
 
 # Torch's limit of 8 counts every model of the process, each in up to four variants: adapted or not, training or not.
 _RECOMPILE_LIMIT = 256
@@ -39,17 +38,6 @@ def keep_compiled_code() -> None:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
-def recompute_blocks(model: GPT) -> None:
-    for block in model.blocks[model.lora.first_layer :]:
-        block.forward = functools.partial(
-            checkpoint,
-            block.forward,
-            use_reentrant=False,
-            preserve_rng_state=False,
-            context_fn=lambda: (contextlib.nullcontext(), Recomputing()),
-        )
-
-
 def compile_blocks(model: GPT) -> None:
     for block in model.blocks:
         assert isinstance(block, Block)
@@ -61,7 +49,7 @@ def compile_blocks(model: GPT) -> None:
 def compile_glue(model: GPT) -> None:
     """Compile only what lies between the linear layers, for when those carry hooks that a graph can't hold."""
     for module in model.modules():
-        if isinstance(module, RMSNorm | Rotation | SwiGLU):
+        if isinstance(module, Norm | Rotation | Activation):
             module.forward = _compile(module.forward)  # type: ignore[method-assign]
 
 

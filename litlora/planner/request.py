@@ -1,0 +1,89 @@
+"""A run as the planner sees it: options, a model's config and the data's lengths."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from litlora.checkpoint.folder import Checkpoint
+from litlora.data.examples import Examples
+from litlora.errors import OptionError
+from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.gpt import GPT
+from litlora.options.run import FinetuneOptions, Precision
+from litlora.planner.hardware import GIB, Hardware
+from litlora.planner.planner import Planner
+from litlora.planner.workload import Workload
+
+_SHORTEST_ADVISED, _MOST_DEVICES_ADVISED = 128, 8
+
+
+@dataclass(frozen=True)
+class Request:
+    options: FinetuneOptions
+    checkpoint: Checkpoint
+    train: Examples
+    val: Examples | None = None
+    assumed: bool = False  # The examples stand in for data that was not given
+
+    @classmethod
+    def assuming(cls, options: FinetuneOptions, checkpoint: Checkpoint, length: int) -> "Request":
+        return cls(options, checkpoint, Examples.blank(options.train.global_batch_size, length), assumed=True)
+
+    @property
+    def lora(self) -> LoRAConfig:
+        options, layers = self.options, self.checkpoint.config.layers
+        adapted_layers = 0 if options.adapted_parts == {"head"} else options.lora_layers or layers
+        return LoRAConfig(
+            parts=options.adapted_parts,
+            rank=options.lora_r,
+            alpha=options.lora_alpha or options.lora_r,
+            dropout=options.lora_dropout,
+            first_layer=layers - adapted_layers,
+        )
+
+    def empty_model(self, precision: Precision) -> GPT:
+        return self.checkpoint.empty_model(self.lora, Dtypes.of(precision, self.options.matmul), self.options.quantize)
+
+    def planner(self, precision: Precision, hardware: Hardware) -> Planner:
+        # Under the last two, the same tokens come out differently in different examples.
+        differ = self.assumed or self.options.lora_dropout > 0 or self.checkpoint.config.depends_on_length
+        workload = Workload(self.options, self.train, self.val, share_prefixes=not differ)
+        return Planner(self.empty_model(precision), precision, workload, hardware)
+
+    def fitting_planner(self, precision: Precision, hardware: Hardware) -> Planner:
+        """Or an error that says what would fit."""
+        planner = self.planner(precision, hardware)
+        if planner.fits():
+            return planner
+        remedies = list(self._remedies(precision, hardware, planner.workload.longest))
+        advice = f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
+        raise OptionError(
+            f"This run does not fit in memory. For examples of up to {planner.workload.longest:,} tokens, each rank "
+            f"needs {planner.needed_gib():.2f} GiB and has {hardware.limit_bytes / GIB:.2f} GiB. {advice}"
+        )
+
+    def _remedies(self, precision: Precision, hardware: Hardware, longest: int) -> Iterator[str]:
+        def fits(request: Request, precision: Precision = precision, hardware: Hardware = hardware) -> bool:
+            with contextlib.suppress(OptionError):  # Such as quantising what is quantised already
+                return request.planner(precision, hardware).fits()
+            return False
+
+        def changed(name: str, value: object) -> Request:
+            return replace(self, options=replace(self.options, **{name: value}))  # type: ignore[arg-type]
+
+        for name, value in (("grad_checkpoint", "auto"), ("wrap_policy", "auto"), ("quantize", "nf4")):
+            with contextlib.suppress(OptionError):
+                if getattr(self.options, name) != value and fits(changed(name, value)):
+                    yield f"--{name} {value}"
+        if precision == "32-true" and fits(self, "bf16-true"):
+            yield "--precision bf16-true"
+        if hardware.device_type == "cuda":  # Other ranks would share the same memory.
+            counts = (n for n in (2, 4, _MOST_DEVICES_ADVISED) if n * hardware.nodes > hardware.ranks)
+            more = (n for n in counts if fits(self, hardware=replace(hardware, ranks=n * hardware.nodes)))
+            if count := next(more, None):
+                yield f"--devices {count}"
+        length = 1 << (longest - 1).bit_length()
+        while (length := length // 2) >= _SHORTEST_ADVISED:
+            if fits(Request.assuming(self.options, self.checkpoint, length)):
+                yield f"--train.max_seq_length {length}"
+                break
