@@ -4,6 +4,7 @@ import torch
 from litlora.checkpoint.adapter import to_peft, write_adapter
 from litlora.model.compiling import compile_blocks, compile_glue
 from litlora.model.config import LoRAConfig
+from litlora.model.savers import Savers, Saving
 from litlora.ops import adapted_matmul
 from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
