@@ -78,9 +78,11 @@ class Layout:
         return torch.empty(modules, size, dtype=dtype, device=device)
 
     def join(self, **fields: Tensor) -> Tensor:  # (n, count) each -> (n, words), float32
-        pieces = [fields[name].to(dtype).flatten().view(torch.uint8) for name, (dtype, _) in self.fields.items()]
-        rows = [piece.view(len(fields["codes"]), -1) for piece in pieces]
-        return torch.cat([F.pad(row, (0, -row.shape[1] % WORD)) for row in rows], 1).view(torch.float32)
+        codes = fields["codes"]
+        packed = codes.new_zeros(len(codes), self.starts["end"], dtype=torch.float32)
+        for name in self.fields:
+            self.field(packed, name).copy_(fields[name].reshape(len(codes), -1))
+        return packed
 
     def field(self, packed: Tensor, name: str) -> Tensor:  # (n, words) -> (n, count), a view
         dtype, count = self.fields[name]

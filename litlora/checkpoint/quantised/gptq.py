@@ -19,10 +19,9 @@ class GPTQTensor(PackedTensor):
     lowered_zeros: bool  # Version 1 stores each zero less one
 
     def packed_rows(self, start: int, stop: int, table: int, device: torch.device) -> Tensor:
-        words = self.pieces["qweight"].read(slice(None), slice(start, stop)).to(device).T.contiguous()
-        codes = pack_codes(_split(words, 3), 4) if self.bits == 3 else words.flatten().view(torch.uint8)
+        words = self.pieces["qweight"].read(slice(None), slice(start, stop)).to(device).T
         return self.layout.join(
-            codes=codes.view(stop - start, -1),
+            codes=pack_codes(_split(words, 3), 4) if self.bits == 3 else _bytes(words),
             scales=self.pieces["scales"].read(slice(None), slice(start, stop)).T.to(device),
             zeros=self._zeros(start, stop).T.to(device),
             tag=tags(table, torch.zeros(stop - start, device=device)),
@@ -45,10 +44,14 @@ class GPTQTensor(PackedTensor):
         return zeros[:, start - 32 * first : stop - 32 * first]
 
 
+def _bytes(words: Tensor) -> Tensor:  # (n, w) -> (n, 4 * w)
+    return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def _split(words: Tensor, bits: int) -> Tensor:  # (n, w), int32 -> (n, 32 * w / bits), uint8
     """Each row is one string of bits, lowest first."""
     places = torch.arange(8, dtype=torch.uint8, device=words.device)
-    string = (words.flatten().view(torch.uint8)[:, None] >> places & 1).view(len(words), -1, bits)
+    string = (_bytes(words)[..., None] >> places & 1).view(len(words), -1, bits)
     return (string << places[:bits]).sum(2, dtype=torch.uint8)
 
 

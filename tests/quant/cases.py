@@ -1,0 +1,82 @@
+"""One module's weight in each format, as its library writes it and as that library dequantises it."""
+
+import json
+from types import SimpleNamespace
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from litlora.checkpoint.quantised import read_scheme
+from litlora.checkpoint.weights import list_tensors
+from litlora.quant.layout import Layout
+
+BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+
+
+def read_module(path, config=None):
+    if config is None:
+        with safe_open(path, "pt") as file:
+            config = json.loads(file.metadata()["config"])
+    return read_scheme(path.parent, {"quantization_config": config}).weights(list_tensors(path))["linear.weight"]
+
+
+def saved_module(folder, tensors, config):
+    save_file({f"linear.{name}": value.contiguous() for name, value in tensors.items()}, folder / "module.safetensors")
+    return read_module(folder / "module.safetensors", config)
+
+
+def bnb_module(weight, double, **settings):
+    import bitsandbytes.functional as bnb
+
+    codes, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=double, **settings)
+    tensors = {"weight": codes} | {f"weight.{name}": value for name, value in state.as_dict(packed=True).items()}
+    with torch.compiler.set_stance("force_eager"):  # It would compile for some shapes.
+        return tensors, bnb.dequantize_4bit(codes, state)
+
+
+def fp8_module(weight, block, scale_fmt="float"):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt))
+    codes, scales = Fp8Quantize(quantizer).convert({"linear.weight": weight}).values()
+    dense = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
+    return {"weight": codes, "weight_scale_inv": scales}, dense
+
+
+# Every branch of the kernel, on sizes that words, groups and tiles don't divide.
+LAYOUTS = [
+    Layout(300, "nf4", 4, 64, "uint8", run=5),
+    Layout(320, "nf4", 4, 64, "uint8", run=3, tabled=True),
+    Layout(43, "nf4", 4, 1),
+    Layout(300, "integer", 8, 300),
+    Layout(384, "integer", 4, 128, "float16"),
+    Layout(288, "integer", 2, 96, "float16"),
+    Layout(288, "integer", 4, 32, "float16", tabled=True),
+    Layout(301, "fp8", 8, 128),
+]
+
+
+def random_packed(layout, rows, modules=3):
+    """Packed rows, their tables, and the weight that they stand for, worked out one field at a time."""
+    from litlora.quant.codebooks import code_values, scale_levels
+    from litlora.quant.layout import pack_codes
+
+    codes = torch.randint(127 if layout.values == "fp8" else 2**layout.bits, (rows, layout.inputs))  # 127 is a NaN.
+    table, earlier = torch.randint(modules, (rows,)), torch.randint(layout.run or 1, (rows,)) * layout.tabled
+    fields = {"codes": pack_codes(codes, layout.bits), "tag": torch.stack([table, earlier], 1)}
+    groups, tables = (torch.arange(layout.inputs) // layout.group).expand(rows, -1), None
+    scales = fields["scales"] = (torch.rand(rows, layout.groups) / 2**layout.bits).half()
+    if layout.shuffled:
+        tables = torch.randint(layout.groups, (modules, layout.inputs), dtype=torch.int16)
+        groups = tables[table].long()
+    if layout.nested:
+        levels = fields["scales"] = torch.randint(256, scales.shape)
+        second, offset = fields["second_scales"], fields["offset"] = torch.rand(rows, layout.runs), torch.rand(rows, 1)
+        tables = torch.rand(modules, 256) if layout.tabled else None
+        scales = tables[table[:, None], levels] if layout.tabled else scale_levels(codes.device)[levels]
+        scales = scales * second.gather(1, (earlier[:, None] + torch.arange(layout.groups)) // layout.run) + offset
+    zeros = fields["zeros"] = torch.randint(2**layout.bits, scales.shape) * (layout.values == "integer")
+    dense = (code_values(layout.values, codes.device)[codes] - zeros.gather(1, groups)) * scales.gather(1, groups)
+    return layout.join(**fields), tables, dense
