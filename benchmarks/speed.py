@@ -21,6 +21,7 @@ from torch.utils.benchmark import Timer
 
 from benchmarks import workloads
 from benchmarks.peers import CONFIGURATIONS
+from benchmarks.quantised import write_quantised
 from benchmarks.runners import Case, Timing, attention_of_peer, run_litlora, run_peer
 from litlora.model.config import Dtypes
 from litlora.parallel.devices import Devices
@@ -34,6 +35,7 @@ SETTINGS = {
     "LitGPT's: rank 8, query and value, dropout 0.05": {"lora_r": 8, "lora_dropout": 0.05, **_QUERY_AND_VALUE},
     "`grad_checkpoint true`": {"grad_checkpoint": True},
     "`compile true`": {"compile": True},
+    "`quantize nf4`": {"quantize": "nf4"},
 }
 
 
@@ -95,7 +97,8 @@ def policy_table(case: Case) -> Iterator[str]:
 def settings_table(case: Case) -> Iterator[str]:
     yield f"| Settings, {case.name} | tok/s | Peak GiB | First step, s |"
     yield "|---" * 4 + "|"
-    for name, settings in SETTINGS.items():
+    gptq = write_quantised(str(case.options["checkpoint_dir"]), case.scratch / "gptq")
+    for name, settings in (SETTINGS | {"A 4-bit GPTQ checkpoint": {"checkpoint_dir": gptq}}).items():
         timing = run_litlora(case, name, **settings)[0]
         yield f"| {name} | {timing.tokens_per_second:,.0f} | {timing.peak_gib:.2f} | {timing.first_step_seconds:.1f} |"
 

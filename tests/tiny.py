@@ -99,10 +99,10 @@ def one_batch(examples, dropout_seed=None, **packing):
     return packer.pack(examples, entries, dropout_seed), [entry.example for entry in entries]
 
 
-def load_model(folder, lora=LoRAConfig(), precision="32-true", matmul="exact", device=CPU):  # noqa: B008
+def load_model(folder, lora=LoRAConfig(), precision="32-true", matmul="exact", device=CPU, quantize=None):  # noqa: B008
     """With B random: at its initial zero, it would hide a wrong scale or a misplaced adapter."""
     checkpoint = Checkpoint.open(str(folder)).with_weights()
-    model = checkpoint.empty_model(lora, Dtypes.of(precision, matmul))
+    model = checkpoint.empty_model(lora, Dtypes.of(precision, matmul), quantize)
     load_frozen(model, checkpoint, device)
     initialise_adapters(model, seed=0)
     generator = torch.Generator().manual_seed(1)

@@ -2,22 +2,24 @@
 
 import contextlib
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors, utils
 
 from litlora.checkpoint.files import read_json
-from litlora.checkpoint.weights import WEIGHT_FILES, weight_file_names
+from litlora.checkpoint.weights import GPTQ_CONFIG_FILE, WEIGHT_FILES, weight_formats
 from litlora.errors import CheckpointError
 
 _DOWNLOADS = "checkpoints"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "quantize_config.json",
+    GPTQ_CONFIG_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -75,12 +77,13 @@ class Source:
 
     def weight_files(self, token: str | None) -> list[Path]:
         """Those of the first format that the folder has in full, or else of the first that can be downloaded."""
-        formats = [weight_file_names(self.folder, whole) for whole in WEIGHT_FILES]
+        formats = weight_formats(self.folder)
         renamed = [name.replace(".safetensors", ".bin") for name in formats[0]]  # As early LitGPT rewrote them.
         for names in (*formats, renamed):
             if self._holds(names):
                 return [self.folder / name for name in names]
         for names in formats:
+            self._require_room(names, token)
             self.require(names, token)
             if self._holds(names):
                 return [self.folder / name for name in names]
@@ -93,6 +96,28 @@ class Source:
             )
         raise CheckpointError(f"{self.name} has no {absent}, nor its weights in another format. {remedy}")
 
+    def _require_room(self, names: Sequence[str], token: str | None) -> None:
+        if self.repo_id is None:
+            return
+        try:
+            with utils.disable_progress_bars():
+                files = huggingface_hub.snapshot_download(
+                    self.repo_id, allow_patterns=list(names), token=token, dry_run=True, **self._place
+                )
+        except (OSError, errors.HfHubHTTPError, errors.HFValidationError):
+            return  # The download meets the same fault, and explains it.
+        needed = sum(file.file_size or 0 for file in files if file.will_download)
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            elsewhere = "set HF_HOME to a folder on a larger disk" if self.revision else "run from a larger disk"
+            raise CheckpointError(
+                f"The weights of {self.repo_id} take {needed / 1e9:,.1f} GB, but the disk of {self.folder} has "
+                f"{free / 1e9:,.1f} GB free. Make room, {elsewhere}, or choose a quantised version of the model."
+            )
+
+    @property
+    def _place(self) -> dict[str, Any]:
+        return {"revision": self.revision} if self.revision else {"local_dir": self.folder}
+
     def _holds(self, names: Sequence[str]) -> bool:
         return all((self.folder / name).exists() for name in names)
 
@@ -102,10 +127,9 @@ class Source:
 
     def _fetch(self, patterns: Sequence[str], token: str | None) -> Path:
         assert self.repo_id is not None
-        place = {"revision": self.revision} if self.revision else {"local_dir": self.folder}
         try:
             folder = huggingface_hub.snapshot_download(
-                self.repo_id, allow_patterns=list(patterns), token=token, **place
+                self.repo_id, allow_patterns=list(patterns), token=token, **self._place
             )
         except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise CheckpointError(_explain(self.repo_id, error)) from None

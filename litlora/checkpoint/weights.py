@@ -18,6 +18,7 @@ from litlora.checkpoint.files import read_json
 from litlora.errors import CheckpointError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference. Each may be cut into shards.
+GPTQ_CONFIG_FILE = "quantize_config.json"
 _FLOAT_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 DTYPE_NAMES = _FLOAT_DTYPES | {  # As safetensors spells them
     torch.int64: "I64",
@@ -57,6 +58,13 @@ def _map_pickle(path: Path) -> dict[str, Tensor]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold named tensors. Download it again.")
     return {name: tensor.detach() for name, tensor in content.items() if isinstance(tensor, Tensor)}
+
+
+def weight_formats(folder: Path) -> list[list[str]]:
+    """Each set of files that could hold the folder's weights, in order of preference."""
+    gptq = read_json(folder / GPTQ_CONFIG_FILE) if (folder / GPTQ_CONFIG_FILE).exists() else {}
+    own_name = [f"{Path(str(stem)).name}.safetensors"] if (stem := gptq.get("model_file_base_name")) else []
+    return [weight_file_names(folder, whole) for whole in (*WEIGHT_FILES, *own_name)]
 
 
 def weight_file_names(folder: Path, whole: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Quantising while loading. A row's bytes depend on that row alone, and on no sum, whose order could vary."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +9,7 @@ from litlora.quant.codebooks import code_values, scale_levels
 from litlora.quant.layout import Layout, pack_codes
 
 NF4_GROUP = 64
+_CPU = torch.device("cpu")
 _SMALLEST_TOP = 1e-38  # Keeps the reciprocal of an all-zero group's largest value finite.
 
 
@@ -28,7 +30,7 @@ def quantise(rows: Tensor, layout: Layout) -> Tensor:  # (n, in) -> (n, words)
     if layout.values == "integer":
         codes = (groups * (127 / tops.clamp(min=127 * _SMALLEST_TOP))[..., None]).round_().add_(128)
         return layout.join(codes=codes.flatten(1), scales=tops / 127, zeros=torch.full_like(tops, 128))
-    codes = _nearest(groups, tops, code_values("nf4", rows.device)).flatten(1)[:, : layout.inputs]
+    codes = _nearest(groups, tops, code_values("nf4", _CPU)).flatten(1)[:, : layout.inputs]
     return layout.join(codes=pack_codes(codes, 4), **(_quantise_scales(tops) if layout.nested else {"scales": tops}))
 
 
@@ -36,9 +38,16 @@ def _quantise_scales(scales: Tensor) -> dict[str, Tensor]:
     offset = scales.sort(1).values[:, scales.shape[1] // 2, None]  # The levels are finest around the median.
     centred = scales - offset
     tops = centred.abs().amax(1)
-    return {"scales": _nearest(centred, tops, scale_levels(scales.device)), "offset": offset, "second_scales": tops}
+    return {"scales": _nearest(centred, tops, scale_levels(_CPU)), "offset": offset, "second_scales": tops}
 
 
 def _nearest(groups: Tensor, tops: Tensor, levels: Tensor) -> Tensor:
     scaled = groups * tops.clamp(min=_SMALLEST_TOP).reciprocal()[..., None]
-    return torch.bucketize(scaled.contiguous(), (levels[:-1] + levels[1:]) / 2, out_int32=True)
+    bounds = (levels[:-1] + levels[1:]) / 2
+    if len(levels) > 16 or not scaled.is_cpu:
+        return torch.bucketize(scaled.contiguous(), bounds.to(scaled.device), out_int32=True)
+    # Counting is several times faster than a search, whose branches a CPU can't predict.
+    codes, values = np.zeros(scaled.shape, np.uint8), scaled.numpy()
+    for bound in bounds.numpy():
+        codes += (values > bound).view(np.uint8)
+    return torch.from_numpy(codes)

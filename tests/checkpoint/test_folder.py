@@ -18,7 +18,6 @@ def folder(untied_qwen, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "is quantised"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"rope_scaling": {"type": "spiral"}}, "RoPE type 'spiral'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),

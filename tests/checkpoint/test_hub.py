@@ -33,9 +33,13 @@ def hub(tied_llama, tmp_path):
         "model": both,
         "gated": both,
         "old": old,
+        "huge": both,
         "mamba": both | {"config.json": b'{"model_type": "mamba"}'},
     }
     fetched = []
+
+    def size(path, name, content):
+        return 10**18 if "/org/huge" in path and name == "model.safetensors" else len(content)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -45,7 +49,9 @@ def hub(tied_llama, tmp_path):
             if files is None:
                 status, body, headers = 404, b"{}", {"X-Error-Code": "RepoNotFound"}
             elif "/tree/" in path:
-                entries = [{"type": "file", "path": n, "size": len(c), "oid": "0" * 40} for n, c in files.items()]
+                entries = [
+                    {"type": "file", "path": n, "size": size(path, n, c), "oid": "0" * 40} for n, c in files.items()
+                ]
                 body = json.dumps(entries).encode()
             elif path.startswith("/api/"):
                 body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]})
@@ -57,7 +63,7 @@ def hub(tied_llama, tmp_path):
                 headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
                 fetched.append(name)
             self.send_response(status)
-            for header in (headers | {"Content-Length": str(len(body))}).items():
+            for header in (headers | {"Content-Length": str(size(path, name, body))}).items():
                 self.send_header(*header)
             self.end_headers()
             if self.command == "GET":
@@ -93,6 +99,14 @@ def test_bad_data_is_found_before_the_weights_are_downloaded(hub, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{"prompt": \n')
     assert hub("org/model", "--data", "bad.jsonl").returncode == 2
     assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
+
+
+@pytest.mark.parametrize("command", ["finetune_lora", "download"])
+def test_weights_that_the_disk_has_no_room_for_are_not_downloaded(hub, command, tmp_path):
+    done = hub("org/huge", command=[command])
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "take 1,000,000,000.0 GB, but the disk of" in line
+    assert not [*tmp_path.rglob("*.incomplete"), *tmp_path.rglob("model.safetensors")]
 
 
 def test_a_token_opens_a_gated_model_and_is_written_nowhere(hub, tmp_path):

@@ -6,9 +6,10 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from litlora.ops import eight_bit_triton, softmax_triton
+from litlora.ops import eight_bit_triton, softmax_triton, unpack_triton
 from litlora.ops.log_probs import softmax_gradient_reference_
 from tests.ops.eight_bit_cases import CARDS, assert_kernels_match
+from tests.quant.cases import LAYOUTS, random_packed
 
 
 def convert_as_a_gpu_does(values, source, target, rounding, convert=interpreter._convert_float):
@@ -27,6 +28,12 @@ for vocabulary, dtype in ((263, torch.float32), (40003, torch.float32), (20011, 
         results = softmax_triton.softmax_gradient_(ours, targets, bias, cap)
         torch.testing.assert_close(results, softmax_gradient_reference_(expected, targets, bias, cap))
         torch.testing.assert_close(ours, expected)
+
+for layout, (first, dtype) in itertools.product(LAYOUTS, ((0, torch.float32), (32, torch.float16))):
+    packed, tables, dense = random_packed(layout, 19)
+    out = torch.empty(19, layout.inputs - first - first // 4, dtype=dtype)
+    unpack_triton.unpack_into(packed, layout, tables, first, out)
+    assert torch.equal(out, dense[:, first : first + out.shape[1]].to(dtype)), layout
 
 # The interpreter has no bfloat16.
 for kind, capability in itertools.product(("int8", "fp8"), (86, 90)):

@@ -10,6 +10,7 @@ import torch
 
 from litlora.ops import eight_bit
 from tests.ops.eight_bit_cases import CARDS
+from tests.quant.cases import LAYOUTS, random_packed
 
 triton = pytest.importorskip("triton")
 
@@ -51,6 +52,18 @@ def test_the_softmax_compiles(compile_for, capability, dtype):
     for bias, cap in ((None, None), (torch.empty(128256, dtype=dtype), 30.0)):
         softmax_gradient_(torch.empty(4, 128256, dtype=dtype), torch.empty(4, dtype=torch.int64), bias, cap)
     assert [kernel.metadata.shared <= 48 * 1024 for kernel in kernels] == [True, True]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, torch.float16), (80, torch.bfloat16), (90, torch.bfloat16)])
+def test_unpacking_compiles_for_every_layout(compile_for, capability, dtype):
+    from litlora.ops.unpack_triton import unpack_into
+
+    kernels = compile_for(capability)
+    for layout in LAYOUTS:
+        packed, tables, dense = random_packed(layout, 2)
+        unpack_into(packed, layout, tables, 0, dense.to(dtype))
+    assert [kernel.metadata.shared <= 48 * 1024 for kernel in kernels] == [True] * len(LAYOUTS)
+    assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
 
 
 @pytest.mark.parametrize(("capability", "kind"), [(80, "int8"), (86, "int8"), (90, "int8"), (89, "fp8"), (90, "fp8")])

@@ -1,5 +1,7 @@
 """Each format against its own library."""
 
+import itertools
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -15,7 +17,7 @@ from tests.quant.write_fixtures import FOLDER, digest
 
 def in_uneven_pieces(stored):
     edges = [0, 1, 6, 37, stored.shape[0]]
-    return torch.cat([stored.rows(start, stop) for start, stop in zip(edges, edges[1:], strict=False)])
+    return torch.cat([stored.rows(start, stop) for start, stop in itertools.pairwise(edges)])
 
 
 def uneven_weight(*shape):

@@ -9,10 +9,10 @@ from litlora.checkpoint.quantised.bnb import BitsAndBytes
 from litlora.checkpoint.quantised.fp8 import FP8
 from litlora.checkpoint.quantised.gptq import GPTQ
 from litlora.checkpoint.quantised.scheme import Scheme
+from litlora.checkpoint.weights import GPTQ_CONFIG_FILE
 from litlora.errors import CheckpointError
 from litlora.families.family import Settings, Unsupported
 
-GPTQ_CONFIG_FILE = "quantize_config.json"
 _SCHEMES: dict[str, type[Scheme]] = {"gptq": GPTQ, "awq": AWQ, "bitsandbytes": BitsAndBytes, "fp8": FP8}
 
 
