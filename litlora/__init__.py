@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from litlora.commands.finetune_lora import finetune_lora
     from litlora.commands.inspect_data import inspect_data
     from litlora.commands.load import load
+    from litlora.commands.plan import plan
 
 __all__ = [
     "CheckpointError",
@@ -23,6 +24,7 @@ __all__ = [
     "finetune_lora",
     "inspect_data",
     "load",
+    "plan",
 ]
 
 

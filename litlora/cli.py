@@ -33,6 +33,10 @@ class Command:
 
 COMMANDS = {
     "finetune_lora": Command("Train LoRA adapters on one device or several."),
+    "plan": Command(
+        "Show the settings and the memory of a run with the same flags, from config.json alone.",
+        json_help="Print the plan as JSON.",
+    ),
     "download": Command("Download the files that litlora needs of a model.", DownloadOptions),
     "inspect_data": Command(
         "Show what a run with the same flags would train on.", json_help="Print every row as JSON."

@@ -47,7 +47,7 @@ def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | 
 @contextlib.contextmanager
 def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) -> Iterator[Job]:
     devices = Devices.choose(options.accelerator, options.devices, options.num_nodes)
-    inputs = read_inputs(options, rows)
+    inputs = read_inputs(options, rows, devices)
     data, notes = inputs.data, list(inputs.data.notes)
     _require_sample(options, data.val)
     checkpoint = inputs.weights()

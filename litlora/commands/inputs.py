@@ -4,12 +4,19 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
 from litlora.checkpoint.storage import require_one_format
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.prepare import PreparedData, prepare
+from litlora.data.untrained import ReadEmbedding
 from litlora.errors import OptionError
 from litlora.options.run import FinetuneOptions
+from litlora.parallel.devices import Devices
+from litlora.planner.abilities import native_precision
+from litlora.planner.hardware import Hardware
+from litlora.planner.request import Request
 
 
 @dataclass(frozen=True)
@@ -19,21 +26,44 @@ class Inputs:
     weights: Callable[[], WeightedCheckpoint]  # Downloads and checks them, the first time that it is called
 
 
-def read_inputs(options: FinetuneOptions, rows: object | None) -> Inputs:
+def read_inputs(options: FinetuneOptions, rows: object | None, devices: Devices | None = None) -> Inputs:
+    """With `devices`, a run that can't fit on them is refused before any weights are downloaded."""
+    checkpoint = open_model(options)
+    if devices is not None:  # Reading the data may already need the embedding.
+        _require_room(Request.assuming(options, checkpoint, 2), devices)
+    weights = functools.cache(lambda: checkpoint.with_weights(options.access_token))
+    data = read_data(options, checkpoint, rows, lambda ids: weights().embedding_rows(ids))
+    if devices is not None:
+        _require_room(Request(options, checkpoint, data.train, data.val), devices)
+    return Inputs(checkpoint, data, weights)
+
+
+def open_model(options: FinetuneOptions) -> Checkpoint:
     checkpoint = Checkpoint.open(options.checkpoint_dir, options.access_token)
     require_one_format(checkpoint.source.name, checkpoint.scheme, options.quantize, options.matmul)
     config = checkpoint.config
     if (options.lora_layers or 0) > config.layers:
         raise OptionError(f"lora_layers is {options.lora_layers}, but the model has {config.layers} blocks. Lower it.")
-    weights = functools.cache(lambda: checkpoint.with_weights(options.access_token))
+    return checkpoint
+
+
+def read_data(
+    options: FinetuneOptions, checkpoint: Checkpoint, rows: object | None, read_embedding: ReadEmbedding | None = None
+) -> PreparedData:
     data = prepare(
         options.data,
         Tokenizer.from_folder(checkpoint.source.folder),
-        max_seq_length=options.train.max_seq_length or config.context,
+        max_seq_length=options.train.max_seq_length or checkpoint.config.context,
         seed=options.seed,
         rows=rows,
         access_token=options.access_token,
-        read_embedding=lambda ids: weights().embedding_rows(ids),
+        read_embedding=read_embedding,
     )
     checkpoint.require_token(max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None))
-    return Inputs(checkpoint, data, weights)
+    return data
+
+
+def _require_room(request: Request, devices: Devices) -> None:
+    options = request.options
+    precision = options.precision or (native_precision(torch.device("cpu")) if devices.type == "cpu" else "bf16-true")
+    request.fitting_planner(precision, Hardware.at_best(devices, request.empty_model(precision), options.memory_limit))

@@ -32,12 +32,17 @@ class Devices:
         return self.launcher is None or os.environ[_RANK_VARIABLES[self.launcher]] == "0"
 
     @classmethod
+    def wanted(cls, accelerator: Accelerator, devices: int | str, nodes: int) -> "Devices":
+        """Whether or not this machine has them."""
+        present = present_devices()
+        kind = accelerator if accelerator != "auto" else next((name for name in present if present[name]), "cpu")
+        return cls(kind, present.get(kind) or 1 if devices in ("auto", -1) else int(devices), nodes)
+
+    @classmethod
     def choose(cls, accelerator: Accelerator, devices: int | str = 1, nodes: int = 1) -> "Devices":
         """Creates no CUDA context, which would take memory from the ranks."""
-        present = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
-        kind = accelerator if accelerator != "auto" else next((name for name in present if present[name]), "cpu")
-        count = present.get(kind, 1) if devices in ("auto", -1) else int(devices)
-        launcher = None
+        present, wanted = present_devices(), cls.wanted(accelerator, devices, nodes)
+        kind, count, launcher = wanted.type, wanted.count, None
         if started := _started_ranks(nodes):
             launcher, count, nodes = _agreed(*started, 1 if devices in ("auto", -1) else count, nodes)
         elif nodes > 1:
@@ -56,6 +61,10 @@ class Devices:
                 f"on this machine. {remedy}, or use --accelerator cpu."
             )
         return cls(kind, count, nodes, launcher)
+
+
+def present_devices() -> dict[str, int]:
+    return {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
 
 
 def _started_ranks(asked_nodes: int) -> tuple[Launcher, int, int] | None:

@@ -1,8 +1,9 @@
 """What the planner knows of the devices, whether they are here or only described."""
 
 import contextlib
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -52,13 +53,22 @@ class Hardware:
         return cls(
             limit_bytes=limit_bytes,
             used_bytes=used_bytes(torch.device("cpu")) if devices.type == "cpu" else 0,
-            host_bytes=float("inf"),
+            host_bytes=math.inf,
             device_type=devices.type,
             ranks=devices.ranks,
             nodes=devices.nodes,
             flash_attention=devices.type == "cuda" and model.dtypes.weights != torch.float32,
             can_compile=devices.type != "mps",
         )
+
+    @classmethod
+    def at_best(cls, devices: Devices, model: GPT, memory_limit: float | None) -> "Hardware":
+        """The most that the ranks will find. Asking a GPU for its free memory would leave a CUDA context on it."""
+        host = free_bytes(torch.device("cpu"), devices.count)
+        used = used_bytes(torch.device("cpu")) if devices.type == "cpu" and devices.count == 1 else 0
+        limit = torch.cuda.get_device_properties(0).total_memory if devices.type == "cuda" else used + host
+        limit = min(limit, (memory_limit or math.inf) * GIB)
+        return replace(cls.described(devices, model, limit), used_bytes=used, host_bytes=host)
 
 
 def free_bytes(device: torch.device, local_ranks: int) -> int:

@@ -56,10 +56,15 @@ class Request:
         if planner.fits():
             return planner
         remedies = list(self._remedies(precision, hardware, planner.workload.longest))
-        advice = f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
+        limited = hardware.limit_bytes == (self.options.memory_limit or 0) * GIB
+        advice = (
+            f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model, or more memory."
+        )
+        longest = planner.workload.longest
+        examples = f"For examples of up to {longest:,} tokens" if longest > 2 else "Whatever the data"
         raise OptionError(
-            f"This run does not fit in memory. For examples of up to {planner.workload.longest:,} tokens, each rank "
-            f"needs {planner.needed_gib():.2f} GiB and has {hardware.limit_bytes / GIB:.2f} GiB. {advice}"
+            f"This run does not fit in memory. {examples}, each rank needs {planner.needed_gib():.2f} GiB and has "
+            f"{hardware.limit_bytes / GIB:.2f} GiB{' (memory_limit)' * limited}. {advice}"
         )
 
     def _remedies(self, precision: Precision, hardware: Hardware, longest: int) -> Iterator[str]:

@@ -1,0 +1,128 @@
+"""`litlora plan`."""
+
+import sys
+from dataclasses import asdict, replace
+from json import dumps
+from typing import Any, get_args
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from litlora.commands.inputs import open_model, read_data
+from litlora.errors import OptionError
+from litlora.options.parsing import PathLike, parse_options
+from litlora.options.run import FinetuneOptions, Precision, WrapPolicy
+from litlora.parallel.devices import Devices, present_devices
+from litlora.planner.abilities import native_precision, require_abilities
+from litlora.planner.hardware import GIB, Hardware
+from litlora.planner.plan import Plan
+from litlora.planner.request import Request
+from litlora.planner.wording import placement_words, plan_line
+
+_ASSUMED_TOKENS = 2048
+
+
+def plan(
+    checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, json: bool = False, **options: Any
+) -> Plan:
+    """Print and return the plan of a run with the same arguments. No weights are read or downloaded.
+
+    Args:
+        json: Print the plan as `summary.json` holds it, in place of the tables.
+    """
+    settings, rows = parse_options(checkpoint_dir, config, options)
+    devices = Devices.wanted(settings.accelerator, settings.devices, settings.num_nodes)
+    request, note = _request(settings, rows)
+    print(note, file=sys.stderr if json else sys.stdout)
+    precision, hardware = _hardware(request, devices)
+    chosen = request.fitting_planner(precision, hardware).plan()
+    if json:
+        print(dumps(asdict(chosen)))
+        return chosen
+    console = Console(markup=False, highlight=False, width=120)
+    console.print(plan_line(chosen, request, devices), soft_wrap=True)
+    console.print(_breakdown(chosen))
+    if devices.ranks > 1:
+        console.print(_policies(request, precision, hardware))
+    return chosen
+
+
+def _request(options: FinetuneOptions, rows: object | None) -> tuple[Request, str]:
+    checkpoint = open_model(options)
+    has_data = rows is not None or options.data.path is not None
+    if has_data and (checkpoint.source.folder / "tokenizer.json").exists():
+        data = read_data(options, checkpoint, rows)
+        note = f"The data has {data.train.row_count:,} rows to train on, of up to {data.train.lengths.max():,} tokens."
+        return Request(options, checkpoint, data.train, data.val), note
+    length = options.train.max_seq_length or min(_ASSUMED_TOKENS, checkpoint.config.context)
+    lacking = "The model has no tokenizer.json to measure the data with" if has_data else "No data was given"
+    note = f"{lacking}, so this plan is for examples of {length:,} tokens. --train.max_seq_length changes that."
+    return Request.assuming(options, checkpoint, length), note
+
+
+def _hardware(request: Request, devices: Devices) -> tuple[Precision, Hardware]:
+    """This machine's, unless the options describe a larger one."""
+    options, device, limit = request.options, torch.device(devices.type), request.options.memory_limit
+    present = devices.type == "cpu" or present_devices()[devices.type] > 0
+    precision = options.precision or (native_precision(device) if present else "bf16-true")
+    model = request.empty_model(precision)
+    if present:
+        hardware = Hardware.present(device, devices, model, limit)
+        if limit is None or limit * GIB <= hardware.limit_bytes:
+            require_abilities(options, precision, device)
+            return precision, hardware
+    if limit is None:
+        raise OptionError(f"This machine has no {devices.type} device. Give the GiB that one has with --memory_limit.")
+    return precision, Hardware.described(devices, model, limit * GIB)
+
+
+def _breakdown(chosen: Plan) -> Table:
+    table = _table("Per rank", "GiB")
+    memory = chosen.memory
+    rows = {
+        "Frozen weights": memory.weights_gib,
+        "Adapters and optimizer" if memory.weights_gib else "Trained weights and optimizer": (
+            memory.adapters_and_optimizer_gib
+        ),
+        "Activations": memory.activations_gib,
+        "Buffers": memory.buffers_gib,
+        "Predicted peak": chosen.predicted_peak_gib,
+        "Limit": chosen.memory_limit_gib,
+        "Pinned host memory": chosen.host_gib,
+        "Exchanged per update": chosen.exchanged_gib_per_update,
+    }
+    for name, gib in rows.items():
+        table.add_row(name, f"{gib:.2f}")
+    return table
+
+
+def _policies(request: Request, precision: Precision, hardware: Hardware) -> Table:
+    table = _table("wrap_policy", "Weights GiB", "Peak GiB", "Tokens a pass", "Recomputed blocks", "Exchanged GiB")
+    for policy in get_args(WrapPolicy):
+        try:
+            options = replace(request.options, wrap_policy=policy, cuda_graphs="auto")
+        except OptionError:  # Full fine-tuning has no frozen weights to treat apart.
+            continue
+        planner = replace(request, options=options).planner(precision, hardware)
+        if not planner.fits():
+            table.add_row(f"{policy} (does not fit)", "", f"{planner.needed_gib():.2f}")
+            continue
+        other = planner.plan()
+        table.add_row(
+            placement_words(other, hardware.ranks),
+            f"{other.memory.weights_gib:.2f}",
+            f"{other.predicted_peak_gib:.2f}",
+            f"{other.micro_batch_tokens:,}",
+            str(other.passes[0].savers.recomputed_blocks),
+            f"{other.exchanged_gib_per_update:.2f}",
+        )
+    return table
+
+
+def _table(first: str, *figures: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table
