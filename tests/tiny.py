@@ -35,14 +35,31 @@ SHAPE = {
 }
 
 
+def transformers_config(model_type, **settings):
+    from transformers import AutoConfig
+
+    shape = SHAPE | {"pad_token_id": None}
+    if model_type in ("gpt2", "gpt_neox", "falcon", "phi", "phi3"):  # Their heads add up to their width.
+        lacking = {"head_dim"} if "phi" in model_type else {"head_dim", "num_key_value_heads"}
+        lacking |= {"intermediate_size"} if model_type in ("gpt2", "falcon") else set()
+        shape = {key: value for key, value in shape.items() if key not in lacking} | {"hidden_size": 32}
+    if model_type == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        tied = settings.get("tie_word_embeddings", True)
+        return AutoConfig.for_model(
+            model_type, text_config=shape | settings, vision_config=vision, tie_word_embeddings=tied
+        )
+    return AutoConfig.for_model(model_type, **shape | settings)
+
+
 def write_checkpoint(folder, model_type="llama", max_shard_size="1GB", **settings):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings))
+    model = AutoModelForCausalLM.from_config(transformers_config(model_type, **settings))
     with torch.no_grad():  # Biases start at 0 and norms at 1, which would hide one that is misplaced.
         for name, parameter in model.named_parameters():
-            spread = 0.2 if parameter.dim() == 1 else parameter.shape[1] ** -0.5
+            spread = 0.2 if parameter.dim() == 1 else parameter.shape[-1] ** -0.5
             parameter.normal_(1 if "norm" in name else 0, spread)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from litlora.checkpoint.files import read_json, write_json
 from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.peft_targets import target_settings
 from litlora.checkpoint.weights import StoredTensor, list_tensors
 from litlora.errors import CheckpointError
 from litlora.model.config import Dtypes, LoRAConfig
@@ -24,7 +25,7 @@ _UNREAD_SETTINGS = ("use_rslora", "rank_pattern", "alpha_pattern", "alora_invoca
 def _peft_tensors(model: GPT, checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, int]]]:
     """Each adapter parameter's name, with the names and row counts of the PEFT tensors that it stacks."""
     for name, layer in model.adapted_layers().items():
-        modules = {f"base_model.model.{checkpoint.stored_module(name, part)}": n for part, n in layer.adapted.items()}
+        modules = {f"base_model.model.{checkpoint.peft_module(name, part)}": n for part, n in layer.adapted.items()}
         yield f"{name}.lora_a", {f"{module}.lora_A.weight": layer.rank for module in modules}
         yield f"{name}.lora_b", {f"{module}.lora_B.weight": rows for module, rows in modules.items()}
 
@@ -48,9 +49,7 @@ def write_adapter(folder: Path, model: GPT, checkpoint: Checkpoint, values: Mapp
         "revision": checkpoint.source.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
-        "lora_dropout": lora.dropout,
-        "target_modules": sorted(checkpoint.family.weights[part].rpartition(".")[2] for part in lora.parts),
-        "layers_to_transform": list(range(lora.first_layer, model.config.layers)) if lora.first_layer else None,
+        **target_settings(model, checkpoint),
         "bias": "none",
         "init_lora_weights": True,
         "inference_mode": True,
@@ -87,7 +86,7 @@ class StoredAdapter:
             for name, layer in checkpoint.empty_model(LoRAConfig(), Dtypes()).named_modules()
             if isinstance(layer, LoRALinear)
             for part in layer.parts
-            if f"base_model.model.{checkpoint.stored_module(name, part)}.lora_A.weight" in self.tensors
+            if f"base_model.model.{checkpoint.peft_module(name, part)}.lora_A.weight" in self.tensors
         ]
         first_layer = min((int(name.split(".")[1]) for part, name in found if part != "head"), default=0)
         return LoRAConfig(frozenset(part for part, _ in found), self.rank, self.alpha, first_layer=first_layer)

@@ -11,10 +11,12 @@ from litlora.checkpoint.hub import Source
 from litlora.checkpoint.quantised import read_scheme
 from litlora.checkpoint.quantised.scheme import PackedTensor, Scheme
 from litlora.checkpoint.storage import RoundedWeight, Weight, packable_layers, require_one_format
+from litlora.checkpoint.transposed import Transposed
 from litlora.checkpoint.weights import StoredTensor, list_tensors
 from litlora.errors import CheckpointError
 from litlora.families import FAMILIES
-from litlora.families.family import Family, Unsupported
+from litlora.families.family import Family
+from litlora.families.settings import Unsupported
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear
@@ -83,7 +85,13 @@ class Checkpoint:
     def stored_module(self, module: str, part: str = "") -> str:
         """The checkpoint's name for one of our modules, such as `blocks.3.mlp_norm`, or for a linear layer's part."""
         *block, name = module.split(".")
-        return self.family.weights[part or name].format(*block[1:])
+        name, *expert = (part or name).split(".")
+        template = self.family.other_weights(self.config).get(name) or self.family.weights[name]
+        return template.format(*block[1:], *expert)
+
+    def peft_module(self, module: str, part: str = "") -> str:
+        """The same module's path in an adapter."""
+        return self.family.loaded_name(self.stored_module(module, part))
 
     def stored_shapes(self, model: GPT) -> Iterator[tuple[str, dict[str, tuple[int, ...]]]]:
         """Each parameter's name, adapters aside, with the names and shapes of the tensors whose rows make it."""
@@ -92,12 +100,18 @@ class Checkpoint:
                 continue
             path, _, kind = name.rpartition(".")
             module = model.get_submodule(path)
-            if module is model.head and self.config.tied_head:
+            if module is model.head and self.config.tied_head and kind == "weight":
                 parts = {"embedding": len(parameter)}
             else:
                 parts = module.parts if isinstance(module, LoRALinear) else {"": len(parameter)}
             columns = (module.inputs,) if isinstance(module, LoRALinear) and kind == "weight" else parameter.shape[1:]
             yield name, {f"{self.stored_module(path, part)}.{kind}": (n, *columns) for part, n in parts.items()}
+
+    def is_transposed(self, model: GPT, parameter: str) -> bool:
+        """Whether a file of plain floats holds this parameter as (in, out)."""
+        path, _, kind = parameter.rpartition(".")
+        in_block = path.startswith("blocks.") and isinstance(model.get_submodule(path), LoRALinear)
+        return self.family.transposed and in_block and kind == "weight"
 
     def require_token(self, token: int) -> None:
         if token >= self.config.vocab_size:
@@ -109,7 +123,8 @@ class Checkpoint:
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
         listed = {name: t for path in self.source.weight_files(token) for name, t in list_tensors(path).items()}
-        tensors = listed if self.scheme is None else self.scheme.weights(listed)
+        found = listed if self.scheme is None else self.scheme.weights(listed)
+        tensors = {self.family.stored_name(name): tensor for name, tensor in found.items()}
         embedding, head = (tensors.get(self.stored_module(name) + ".weight") for name in ("embedding", "head"))
         config = self.config
         if config.tied_head and embedding and head and not _equal(embedding, head):
@@ -141,22 +156,27 @@ class WeightedCheckpoint(Checkpoint):
 
     def stored_parameters(self, model: GPT) -> Iterator[tuple[str, list[Weight]]]:
         for parameter, shapes in self.stored_shapes(model):
-            yield parameter, [self._tensor(name, shape) for name, shape in shapes.items()]
+            yield (
+                parameter,
+                [self._tensor(name, shape, self.is_transposed(model, parameter)) for name, shape in shapes.items()],
+            )
 
     def embedding_rows(self, ids: Sequence[int]) -> np.ndarray:
         embedding = self.tensors[self.stored_module("embedding") + ".weight"]
         self.require_token(max(ids, default=0))
         return embedding.rows(0, embedding.shape[0])[list(ids)].float().numpy()
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def _tensor(self, name: str, shape: tuple[int, ...], transposed: bool) -> Weight:
         stored = self.tensors.get(name)
+        transposed = transposed and isinstance(stored, StoredTensor)
+        shape = shape[::-1] if transposed else shape
         if stored is None or stored.shape != shape or not stored.is_float:
             found = "lacks it" if stored is None else f"holds {stored.dtype} {list(stored.shape)}"
             raise CheckpointError(
                 f"The config of {self.source.name} needs {name} as floats of shape {list(shape)}, but the folder "
                 f"{found}. Check that config.json and the weights are from the same model."
             )
-        return stored
+        return Transposed(stored) if transposed and isinstance(stored, StoredTensor) else stored
 
 
 def _equal(first: Weight, second: Weight) -> bool:

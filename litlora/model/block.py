@@ -4,13 +4,15 @@ from torch import Tensor, nn
 
 from litlora.batch import Batch
 from litlora.model.cache import KVCache
-from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.model.config import Dtypes, ExpertsConfig, GPTConfig, LoRAConfig
+from litlora.model.experts import ExpertLinear, Routing
 from litlora.model.fused import FusedLinear
 from litlora.model.layers import Activation, Cast, Norm
 from litlora.model.lora import LoRALinear
 from litlora.model.rope import Rotation
 from litlora.ops.attention import attention
 from litlora.ops.gather import gather_rows
+from litlora.ops.routing import collect, spread
 
 
 class Block(nn.Module):
@@ -23,7 +25,13 @@ class Block(nn.Module):
         self.score_scale /= index + 1 if config.scores_shrink_with_depth else 1
         self.parallel, self.head_size = config.parallel, config.head_size
         self._add_attention(config, lora, dtypes)
-        self._add_mlp(config, lora, dtypes)
+        self.mlp_norm = None if config.shared_norm else _norm_before(config, dtypes)
+        self.routing: Routing | None = None
+        if config.experts is None or index in config.experts.dense_blocks:
+            self._add_mlp(config, lora, dtypes)
+        else:
+            self._add_experts(config, config.experts, lora, dtypes)
+        self.activation, self.down_norm = Activation(config), _norm_after(config, dtypes)
 
     def _add_attention(self, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -44,15 +52,18 @@ class Block(nn.Module):
         self.projection_norm = _norm_after(config, dtypes)
 
     def _add_mlp(self, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
-        self.mlp_norm = None if config.shared_norm else _norm_before(config, dtypes)
         parts = dict.fromkeys(("gate", "up") if config.gated_mlp else ("up",), config.mlp_width)
         gate_up = (config.width, parts, config.mlp_bias, lora, dtypes)
         self.gate_up = FusedLinear(*gate_up, "gate_up") if config.fused_gate_up else LoRALinear(*gate_up)
-        self.activation = Activation(config)
         self.down = LoRALinear(
             config.mlp_width, {"down": config.width}, config.mlp_bias, lora, dtypes, ends_block=not config.norms_after
         )
-        self.down_norm = _norm_after(config, dtypes)
+
+    def _add_experts(self, config: GPTConfig, experts: ExpertsConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
+        self.router = LoRALinear(config.width, {"router": experts.count}, False, lora, dtypes)
+        self.routing = Routing(experts)
+        self.gate_up = ExpertLinear(config.width, dict.fromkeys(("gate", "up"), experts.width), experts, lora, dtypes)
+        self.down = ExpertLinear(experts.width, {"down": config.width}, experts, lora, dtypes, not config.norms_after)
 
     def forward(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, batch: Batch, cache: KVCache | None, last: bool
@@ -83,7 +94,16 @@ class Block(nn.Module):
     def after_attention(self, x: Tensor, attended: Tensor, keys: Tensor | None) -> Tensor:
         mixed = x + self.projection_norm(self.projection(attended, keys))
         normed = (self.mlp_norm or self.attention_norm)(x if self.parallel else mixed)
-        return mixed + self.down_norm(self.down(self.activation(self.gate_up(normed, keys)), keys))
+        return mixed + self.down_norm(self._mlp(normed, keys))
+
+    def _mlp(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        if self.routing is None:
+            return self.down(self.activation(self.gate_up(x, keys)), keys)
+        tokens, places, bounds, shares = self.routing(self.router(x))
+        keys = None if keys is None else keys[tokens]
+        # With the shares applied here and not to the results, the backward pass has no need of those.
+        hidden = self.activation(self.gate_up(spread(x, tokens, places), keys, bounds)) * shares
+        return collect(self.down(hidden, keys, bounds), tokens, places)
 
 
 def _norm_before(config: GPTConfig, dtypes: Dtypes) -> nn.Module:

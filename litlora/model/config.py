@@ -9,6 +9,19 @@ from litlora.model.rope import RopeConfig
 
 
 @dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    per_token: int
+    width: int  # Inside each expert's MLP
+    renormalise: bool = True  # The shares of a token's experts are scaled to add up to 1
+    dense_blocks: frozenset[int] = frozenset()  # These have a plain MLP
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.per_token <= self.count:
+            raise ValueError(f"{self.per_token} experts for each token, out of {self.count}")
+
+
+@dataclass(frozen=True)
 class GPTConfig:
     """The defaults are Llama's."""
 
@@ -44,6 +57,7 @@ class GPTConfig:
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     gated_mlp: bool = True
     fused_gate_up: bool = False
+    experts: ExpertsConfig | None = None
 
     qkv_bias: bool = False
     projection_bias: bool = False

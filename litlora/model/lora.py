@@ -9,7 +9,6 @@ from litlora.model.config import Dtypes, LoRAConfig
 from litlora.ops import eight_bit, packed_matmul
 from litlora.ops.adapted_matmul import adapted_matmul, frozen_matmul
 from litlora.ops.dropout import KEY_RANGE, keyed_dropout
-from litlora.ops.log_probs import log_probs
 from litlora.ops.unpack import unpack
 from litlora.quant.layout import Layout
 from litlora.quant.quantise import quantise
@@ -49,6 +48,11 @@ class LoRALinear(nn.Module):
             self.lora_b = nn.Parameter(torch.empty(sum(self.adapted.values()), lora.rank, dtype=torch.float32))
             keys = torch.empty(len(self.adapted), inputs, dtype=torch.int64)
             self.register_buffer("channel_keys", keys, persistent=False)
+
+    @property
+    def active_outputs(self) -> int:
+        """The rows of the weight that one token meets."""
+        return sum(self.parts.values())
 
     def store_as(self, layout: Layout) -> None:
         """Hold the weight quantised. For a layer on the meta device."""
@@ -115,12 +119,3 @@ class LoRALinear(nn.Module):
             return up
         ups = dict(zip(self.adapted, up.split(list(self.adapted.values())), strict=True))
         return torch.block_diag(*(ups[name] if name in ups else up.new_empty(n, 0) for name, n in self.parts.items()))
-
-
-class Head(LoRALinear):
-    """With targets it returns their log-probabilities. That happens here, where a sharded weight is gathered."""
-
-    def forward(self, x: Tensor, dropout_keys: Tensor | None = None, targets: Tensor | None = None) -> Tensor:
-        if targets is None:
-            return super().forward(x, dropout_keys)
-        return log_probs(x, self.weight, targets, *self._tail(x, dropout_keys))

@@ -1,0 +1,56 @@
+"""Qwen3-MoE: Qwen3 with a mixture of experts in some or all blocks."""
+
+from typing import Any
+
+from litlora.families.family import Family
+from litlora.families.qwen import QWEN2, QWEN3
+from litlora.families.settings import Settings, attention_biases
+from litlora.model.config import ExpertsConfig
+
+
+def _config(settings: Settings) -> dict[str, Any]:
+    layers, step = settings["num_hidden_layers"], settings["decoder_sparse_step"]
+    experts = (
+        ExpertsConfig(
+            count=settings["num_experts"],
+            per_token=settings["num_experts_per_tok"],
+            width=settings["moe_intermediate_size"],
+            renormalise=settings["norm_topk_prob"],
+            dense_blocks=frozenset(settings.get("mlp_only_layers") or ())
+            | {i for i in range(layers) if (i + 1) % step},
+        )
+        if settings["num_experts"]
+        else None
+    )
+    return {
+        "windows": (settings["sliding_window"] if settings["use_sliding_window"] else None,) * layers,
+        "qk_norm": "each_head",
+        "experts": experts,
+        **attention_biases(settings),
+    }
+
+
+QWEN3_MOE = Family(
+    model_type="qwen3_moe",
+    defaults={
+        **QWEN2.defaults,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+    },
+    keys={"num_experts": "num_local_experts"},
+    config=_config,
+    weights={
+        **QWEN3.weights,
+        "router": "model.layers.{}.mlp.gate",
+        "expert_gate": "model.layers.{}.mlp.experts.{}.gate_proj",
+        "expert_up": "model.layers.{}.mlp.experts.{}.up_proj",
+        "expert_down": "model.layers.{}.mlp.experts.{}.down_proj",
+    },
+)

@@ -1,0 +1,98 @@
+"""A mixture of experts: the choice among them, and their linear layers."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from litlora.errors import OptionError
+from litlora.model.config import Dtypes, ExpertsConfig, LoRAConfig
+from litlora.model.lora import LoRALinear
+from litlora.ops.dropout import keyed_dropout
+from litlora.ops.grouped_matmul import grouped_matmul, groups_unpacked_at_once
+from litlora.ops.routing import sort_by_expert
+
+
+class Route(NamedTuple):
+    """M rows, one for each token and each of its experts, sorted by expert."""
+
+    tokens: Tensor  # (M,)
+    places: Tensor  # (T, k), the rows of each token
+    bounds: Tensor  # (experts + 1,), of each expert's rows
+    shares: Tensor  # (M, 1), of each row in its token's result
+
+
+class Routing(nn.Module):
+    """No expert has a capacity and nothing balances their load, so a token's route depends on that token alone."""
+
+    def __init__(self, config: ExpertsConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(self, logits: Tensor) -> Route:  # (T, experts)
+        shares, chosen = logits.float().softmax(-1).topk(self.config.per_token)
+        if self.config.renormalise:
+            shares = shares / shares.sum(-1, keepdim=True)
+        tokens, places, bounds = sort_by_expert(chosen, self.config.count)
+        by_row = shares.new_zeros(tokens.shape).scatter(0, places.flatten(), shares.flatten())
+        return Route(tokens, places, bounds, by_row[:, None].to(logits.dtype))
+
+
+class ExpertLinear(LoRALinear):
+    """The same projections of every expert, stacked expert by expert. Expert 3's `up` is the part `expert_up.3`."""
+
+    def __init__(
+        self,
+        inputs: int,
+        projections: dict[str, int],  # Of one expert, all with as many rows
+        config: ExpertsConfig,
+        lora: LoRAConfig,
+        dtypes: Dtypes,
+        ends_block: bool = False,
+    ) -> None:
+        if dtypes.matmul != "exact":
+            raise OptionError(f"matmul {dtypes.matmul} has no kernel for a mixture of experts. Use --matmul exact.")
+        parts = {f"expert_{name}.{e}": rows for e in range(config.count) for name, rows in projections.items()}
+        lora = replace(lora, parts=frozenset(parts if lora.parts & {*projections, *parts} else ()))
+        super().__init__(inputs, parts, False, lora, dtypes, ends_block)
+        self.config, self._projections = config, len(projections)
+        if self.adapted:  # The experts share dropout's keys rather than each holding its own.
+            self.channel_keys = torch.empty_like(self.channel_keys[: self._projections])
+
+    @property
+    def active_outputs(self) -> int:
+        return super().active_outputs // self.config.count * self.config.per_token
+
+    def workspace_bytes(self, device_type: str) -> int:
+        if self.layout is None:
+            return 0
+        each = sum(self.parts.values()) // self.config.count * self.inputs * self.dtype.itemsize
+        return each * groups_unpacked_at_once(self.config.count, each, device_type)
+
+    def initial_values(self, seed: int, name: str) -> dict[str, Tensor]:
+        values = super().initial_values(seed, name)
+        return values | {"channel_keys": values["channel_keys"][: self._projections]}
+
+    def forward(self, x: Tensor, dropout_keys: Tensor | None, bounds: Tensor) -> Tensor:  # type: ignore[override]
+        """(M, in) -> (M, out)"""
+        y = grouped_matmul(x, self.weight, bounds, self.arithmetic, self.ends_block, self.tables)
+        if not self.adapted:
+            return y
+        return y + grouped_matmul(self._lows(x, dropout_keys, bounds), self._up(), bounds, ends_block=self.ends_block)
+
+    def _lows(self, x: Tensor, dropout_keys: Tensor | None, bounds: Tensor) -> Tensor:  # (M, in) -> (M, R)
+        down = self.lora_a.to(x.dtype)
+        if dropout_keys is None:
+            return grouped_matmul(x, down, bounds)
+        downs = down.unflatten(0, (-1, self._projections, self.rank)).unbind(1)
+        lows = [
+            grouped_matmul(keyed_dropout(x, dropout_keys, keys, self.dropout), part.flatten(0, 1), bounds)
+            for part, keys in zip(downs, self.channel_keys.unbind(), strict=True)
+        ]
+        return torch.cat(lows, 1) / (1 - self.dropout)
+
+    def _up(self) -> Tensor:  # (experts * out, R): each expert's B, scaled, at its own projection's columns
+        up = (self.lora_b * self.scale).to(self.dtype).view(self.config.count, self._projections, -1, 1, self.rank)
+        own_columns = torch.eye(self._projections, dtype=up.dtype, device=up.device)[:, None, :, None]
+        return (up * own_columns).flatten(3).flatten(0, 2)

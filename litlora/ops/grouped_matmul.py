@@ -1,0 +1,136 @@
+"""Matmuls in which each run of rows has a weight of its own. Rows past the last run come out as zeros."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litlora.ops.adapted_matmul import Recomputing
+from litlora.ops.triton_support import triton_works
+from litlora.ops.unpack import unpack
+
+_GPU_UNPACKED_BYTES = 256 * 2**20
+
+
+def grouped_matmul_reference(
+    x: Tensor,  # (M, in), sorted by group
+    weight: Tensor,  # (groups * out, in)
+    bounds: Tensor,  # (groups + 1,), int32. On a GPU they span all rows
+) -> Tensor:  # (M, out)
+    runs, weights = itertools.pairwise(bounds.tolist()), weight.chunk(len(bounds) - 1)
+    y = torch.cat([x[start:end] @ own.T for (start, end), own in zip(runs, weights, strict=True)])
+    return F.pad(y, (0, 0, 0, len(x) - len(y)))
+
+
+def grouped_matmul(
+    x: Tensor,
+    weight: Tensor,
+    bounds: Tensor,
+    arithmetic: str = "exact",
+    ends_block: bool = False,
+    tables: Tensor | None = None,
+) -> Tensor:
+    """The last three are as in `adapted_matmul`, without 8-bit arithmetic. A dense weight may be trained."""
+    return _GroupedMatmul.apply(x.contiguous(), weight, bounds, arithmetic, ends_block, tables)
+
+
+def groups_unpacked_at_once(groups: int, group_bytes: int, device_type: str) -> int:
+    return min(groups, max(1, _GPU_UNPACKED_BYTES // group_bytes)) if device_type == "cuda" else 1
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bounds: Tensor, arithmetic: str, ends_block: bool, tables: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, bounds, tables)
+        ctx.arithmetic, ctx.inputs = arithmetic, x.shape[1]
+        outputs = weight.shape[0] // (bounds.shape[0] - 1)
+        return grouped_product(x, weight, bounds, outputs, arithmetic, tables, False, ends_block)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, bounds, tables), d_y = ctx.saved_tensors, d_y.contiguous()
+        d_x = grouped_product(d_y, weight, bounds, ctx.inputs, ctx.arithmetic, tables, True, False)
+        return d_x, None if x is None else grouped_outer(d_y, x, bounds), None, None, None, None
+
+
+@torch.library.custom_op("litlora::grouped_product", mutates_args=())
+def grouped_product(
+    x: Tensor,
+    weight: Tensor,
+    bounds: Tensor,
+    width: int,  # Of the result
+    arithmetic: str,
+    tables: Tensor | None,
+    backward: bool,
+    ends_block: bool,
+) -> Tensor:
+    if ends_block and Recomputing.active():
+        return _product_shape(x, weight, bounds, width)
+    x, groups = x.contiguous(), len(bounds) - 1
+
+    def by_group(rows: Tensor) -> Tensor:  # -> (groups, width, summed)
+        stack = rows.unflatten(0, (-1, len(weight) // groups))
+        return stack.mT if backward else stack
+
+    if arithmetic == "exact" and _suits_torch(x, width):
+        y = F.grouped_mm(x, by_group(weight.contiguous()).mT, offs=bounds[1:])
+    elif arithmetic == "exact":
+        _product_into(y := _product_shape(x, weight, bounds, width), x, by_group(weight), bounds)
+    else:
+        y = _product_shape(x, weight, bounds, width)
+        step = groups_unpacked_at_once(groups, width * x[0].nbytes, x.device.type)
+        for first, rows in zip(range(0, groups, step), weight.split(step * len(weight) // groups), strict=True):
+            some = bounds[first : first + step + 1]
+            if x.is_cuda or some[0] < some[-1]:  # While generating, most experts have no token.
+                _product_into(y, x, by_group(unpack(rows, arithmetic, tables, x.dtype)), some)
+    if not x.is_cuda:
+        y[int(bounds[-1]) :] = 0
+    return y
+
+
+@torch.library.custom_op("litlora::grouped_outer", mutates_args=())
+def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
+    """`left.T @ right` of each group, stacked along the rows."""
+    left, right = left.contiguous(), right.contiguous()
+    if left.is_cpu and _suits_torch(left, right.shape[1]):
+        return F.grouped_mm(left.T, right, offs=bounds[1:]).flatten(0, 1)
+    if left.is_cuda and triton_works():
+        from litlora.ops import grouped_triton  # Triton is not installed with CPU builds of torch.
+
+        grouped_triton.outer_into(y := _outer_shape(left, right, bounds), left, right, bounds)
+        return y
+    return torch.cat([left[start:end].T @ right[start:end] for start, end in itertools.pairwise(bounds.tolist())])
+
+
+def _suits_torch(x: Tensor, width: int) -> bool:
+    """Its rows must be multiples of 16 bytes. On a GPU, it waits for the host except in bfloat16 on 9.x and 10.x."""
+    if (x.shape[1] * x.itemsize) % 16 or (width * x.itemsize) % 16:
+        return False
+    hopper_or_blackwell = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    return x.is_cpu or (hopper_or_blackwell and x.dtype == torch.bfloat16)
+
+
+def _product_into(y: Tensor, x: Tensor, weights: Tensor, bounds: Tensor) -> None:
+    if x.is_cuda and triton_works():
+        from litlora.ops import grouped_triton
+
+        grouped_triton.product_into(y, x, weights, bounds)
+    else:
+        for (start, end), own in zip(itertools.pairwise(bounds.tolist()), weights, strict=True):
+            torch.mm(x[start:end], own.T, out=y[start:end])
+
+
+def _product_shape(x: Tensor, weight: Tensor, bounds: Tensor, width: int, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], width))
+
+
+def _outer_shape(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
+    return left.new_empty(((bounds.shape[0] - 1) * left.shape[1], right.shape[1]))
+
+
+grouped_product.register_fake(_product_shape)
+grouped_outer.register_fake(_outer_shape)

@@ -1,0 +1,126 @@
+"""Every family and variant against Transformers and PEFT."""
+
+import pickle
+import shutil
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from litlora.checkpoint.adapter import to_peft, write_adapter
+from litlora.families import FAMILIES
+from litlora.model.config import Dtypes, LoRAConfig
+from litlora.parallel.launch import launch
+from litlora.parallel.placement import Placement
+from litlora.parallel.shards import assign, gather_adapters, load_frozen, whole
+from litlora.parallel.wrap import shard
+from tests import oracles, tiny
+from tests.families.variants import VARIANTS, spell_as_transformers_4, write_variant
+
+EVERYTHING = LoRAConfig(tiny.BLOCK_PARTS | {"head"}, rank=4, alpha=5)
+POLICIES = ("block", "ignored_states", "frozen_linear")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: write_variant(name, tmp_path_factory.mktemp("model")) for name in VARIANTS}
+
+
+def packed(model):
+    return tiny.one_batch(tiny.random_examples(), share_prefixes=not model.config.depends_on_length)
+
+
+def outcome(model):
+    batch, _ = packed(model)
+    gradients = tiny.adapter_gradients(model, batch)[1]
+    with torch.no_grad():
+        logits = model(replace(batch, targets=None))
+    return logits, {name: whole(gradient) for name, gradient in gradients.items()}
+
+
+def sharded_outcomes(cases, report):
+    """Both ranks get the whole batch, so the mean of their gradients is that of either."""
+    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
+    for name, (folder, policy) in cases.items():
+        unsharded, checkpoint = tiny.load_model(folder, EVERYTHING)
+        model = checkpoint.empty_model(EVERYTHING, Dtypes())
+        shard(model, mesh, Placement(policy, 2))
+        load_frozen(model, checkpoint, tiny.CPU)
+        assign(model, gather_adapters(unsharded))
+        outcomes[name] = outcome(model)
+    return pickle.dumps(outcomes)  # A connection would send tensors as handles to this process's memory.
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(folders):
+    """A family's first row runs under every policy, and the other rows under one each."""
+    cases = {
+        (name, policy): (folder, policy)
+        for index, (name, folder) in enumerate(folders.items())
+        for policy in (POLICIES if name in FAMILIES else [POLICIES[index % 3]])
+    }
+    return pickle.loads(launch(sharded_outcomes, cases, 2, "cpu", lambda event: None))
+
+
+def exported_to_peft(model, checkpoint, folder):
+    write_adapter(folder, model, checkpoint, gather_adapters(model))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return oracles.peft_model(checkpoint.source.folder, folder)
+
+
+def as_peft_loads_them(gradients, oracle):
+    """PEFT stacks a block's experts, with zeros in B between the gate and the up projection. Those entries get NaN."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+
+    values, ones = (
+        convert(oracle, oracle.peft_config["default"], tensors)
+        for tensors in (gradients, {name: torch.ones_like(gradient) for name, gradient in gradients.items()})
+    )
+    return {name: value / ones[name] for name, value in values.items()}
+
+
+def assert_gradients_equal(model, checkpoint, gradients, oracle):
+    ours = as_peft_loads_them(to_peft(model, checkpoint, gradients), oracle)
+    expected = {name: parameter.grad for name, parameter in oracles.peft_parameters(oracle).items()}
+    assert ours.keys() == expected.keys()
+    for name, gradient in ours.items():
+        held = ~gradient.isnan()
+        assert held.float().mean() >= 0.5
+        assert tiny.relative_error({name: gradient[held]}, {name: expected[name][held]}) < 1e-4, name
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_equal_transformers_and_gradients_equal_peft(variant, folders, on_two_ranks, tmp_path):
+    model, checkpoint = tiny.load_model(folders[variant], EVERYTHING)
+    examples, (batch, order) = tiny.random_examples(), packed(model)
+    oracle, pieces = exported_to_peft(model, checkpoint, tmp_path), {}
+    for example in sorted(order, key=examples.lengths.__getitem__):  # Its dynamic RoPE remembers the longest text.
+        logits, targets = oracles.logits_and_targets(oracle, examples, [example])
+        torch.nn.functional.cross_entropy(logits, targets, reduction="sum").backward()
+        pieces[example] = logits.detach()
+    expected = torch.cat([pieces[example] for example in order])
+
+    sharded = [result for (name, _), result in on_two_ranks.items() if name == variant]
+    for logits, gradients in (outcome(model), *sharded):
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-5)
+        assert_gradients_equal(model, checkpoint, gradients, oracle)
+
+    older = spell_as_transformers_4(shutil.copytree(folders[variant], tmp_path / "older"))
+    with torch.no_grad():
+        logits = tiny.load_model(older, EVERYTHING)[0](replace(batch, targets=None))
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_missing_keys_take_the_defaults_of_transformers(model_type):
+    from transformers import AutoConfig
+
+    family = FAMILIES[model_type]
+    assert family.gpt_config({}) == family.gpt_config(AutoConfig.for_model(model_type).to_dict())
+
+
+def test_every_family_has_a_row():
+    assert FAMILIES.keys() <= VARIANTS.keys()
