@@ -6,11 +6,21 @@ D width, V vocabulary, H query heads, G key-value heads, E head size, R the summ
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 NO_TARGET = -100
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of a sequence that is being continued."""
+
+    tokens: Sequence[int]
+    past: int  # The tokens before them, which are in a cache
+    length: int  # Of the sequence
 
 
 @dataclass(frozen=True)
@@ -37,16 +47,22 @@ class Batch:
     @classmethod
     def continuing(cls, tokens: Sequence[int], past: int = 0) -> "Batch":
         """One sequence, of which `past` tokens are in a cache, asking for the next token's logits."""
-        length = past + len(tokens)
+        return cls.of_pieces([Piece(tokens, past, past + len(tokens))])
+
+    @classmethod
+    def of_pieces(cls, pieces: Sequence[Piece]) -> "Batch":
+        """Asks for the logits after each piece."""
+        segments = tuple((len(piece.tokens), piece.past + len(piece.tokens)) for piece in pieces)
+        token_bounds, key_bounds = ([0, *accumulate(counts)] for counts in zip(*segments, strict=True))
         return cls(
-            tokens=torch.tensor(tokens),
-            positions=torch.arange(past, length),
-            lengths=torch.full((len(tokens),), length),
-            segments=((len(tokens), length),),
-            token_bounds=torch.tensor([0, len(tokens)], dtype=torch.int32),
-            key_bounds=torch.tensor([0, length], dtype=torch.int32),
-            longest=length,
-            picked=torch.tensor([len(tokens) - 1]),
+            tokens=torch.tensor([token for piece in pieces for token in piece.tokens]),
+            positions=torch.tensor([piece.past + i for piece in pieces for i in range(len(piece.tokens))]),
+            lengths=torch.tensor([piece.length for piece in pieces for _ in piece.tokens]),
+            segments=segments,
+            token_bounds=torch.tensor(token_bounds, dtype=torch.int32),
+            key_bounds=torch.tensor(key_bounds, dtype=torch.int32),
+            longest=max(keys for _, keys in segments),
+            picked=torch.tensor([end - 1 for end in token_bounds[1:]]),
         )
 
     def picked_dropout_keys(self) -> Tensor | None:

@@ -1,6 +1,5 @@
 """`litlora inspect_data`."""
 
-import re
 from itertools import islice
 from json import dumps
 from typing import Any
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from litlora.commands.inputs import read_inputs
+from litlora.commands.terminal import printable
 from litlora.data.examples import Examples
 from litlora.data.ledger import count_of, first_rows
 from litlora.data.prepare import PreparedData
@@ -19,7 +19,6 @@ from litlora.options.parsing import PathLike, parse_options
 SHOWN_EXAMPLES = 3
 SHOWN_CHARACTERS = 800  # Of each run of trained or untrained text.
 HISTOGRAM_BARS, HISTOGRAM_WIDTH = 10, 40
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Report(dict[str, Any]):
@@ -43,17 +42,11 @@ def inspect_data(
         print(dumps(report))
         return report
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    console.print(_printable("\n".join(data.notes), console))
+    console.print(printable("\n".join(data.notes)))
     _print_examples(data, console)
     _print_histogram(data.train, console)
     _print_totals(data, report, console)
     return report
-
-
-def _printable(text: str, console: Console) -> str:
-    """A user's text can hold escape codes, and characters that this terminal's encoding lacks."""
-    text = _CONTROL.sub(lambda control: ascii(control[0])[1:-1], text)
-    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def _print_examples(data: PreparedData, console: Console) -> None:
@@ -64,7 +57,7 @@ def _print_examples(data: PreparedData, console: Console) -> None:
             if (hidden := len(text) - SHOWN_CHARACTERS) > 100:
                 half = SHOWN_CHARACTERS // 2
                 text = f"{text[:half]} ... ({hidden:,} more characters) ... {text[-half:]}"
-            shown.append(_printable(f"[[{text}]]" if is_trained else text, console), "green" if is_trained else None)
+            shown.append(printable(f"[[{text}]]" if is_trained else text), "green" if is_trained else None)
         console.print(f"\nRow {example.row}", style="bold")
         console.print(shown)
 

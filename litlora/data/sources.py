@@ -20,6 +20,7 @@ _HUB_DATASET = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?")
 class Splits:
     train: list[Path] = field(default_factory=list)
     val: list[Path] = field(default_factory=list)
+    test: list[Path] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
 
 
@@ -40,6 +41,7 @@ def find_files(paths: str | list[str], wanted: str, access_token: str | None, ca
             raise DataError(f"There is no file or folder {name}. Check the path: it is read from {Path.cwd()}.")
         splits.train += found.get("train", [])
         splits.val += found.get("val", [])
+        splits.test += found.get("test", [])
         splits.unused += unused
     return splits
 

@@ -1,21 +1,55 @@
-"""The keys and values of one block, kept while generating."""
+"""The keys and values that are kept while generating, for B sequences side by side."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from litlora.batch import Batch
+
+
+@dataclass
+class Layout:
+    """What the caches of all blocks share: their size, and where the current pass's tokens belong."""
+
+    rows: int
+    capacity: int = 0  # Tokens in a row
+    batch: Batch | None = None
+    first_row: int | None = None  # That of the batch's first segment. None in a step, which has a token for every row
+
 
 class KVCache:
-    def __init__(self) -> None:
-        self._store: Tensor | None = None  # (2, capacity, G, E)
-        self._length = 0
+    """Of one block. It takes its memory at the first pass, on whichever device that block is."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._stores: list[Tensor] = []  # Keys and values, each (B, G, capacity, E)
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Append (T, G, E) keys and values, and return all so far."""
-        start, self._length = self._length, self._length + len(k)
-        if self._store is None or self._length > self._store.shape[1]:
-            grown = k.new_empty(2, 2 * self._length, *k.shape[1:])
-            if self._store is not None:
-                grown[:, :start] = self._store[:, :start]
-            self._store = grown
-        self._store[:, start : self._length] = torch.stack([k, v])
-        return self._store[0, : self._length], self._store[1, : self._length]
+        """Add (T, G, E) keys and values. Returns all of the segments' (K, G, E), or in a step (B, G, longest, E)."""
+        batch, first = self._layout.batch, self._layout.first_row
+        assert batch is not None
+        if not self._stores or self._stores[0].shape[2] < self._layout.capacity:
+            self._grow(k, v)
+        keys, values = self._stores
+        if first is not None:
+            return _add_segments(keys[first:], k, batch), _add_segments(values[first:], v, batch)
+        rows, positions = batch.picked.to(k.device), batch.positions.to(k.device)
+        keys[rows, :, positions], values[rows, :, positions] = k, v
+        return keys[:, :, : batch.longest], values[:, :, : batch.longest]
+
+    def _grow(self, *like: Tensor) -> None:
+        # Zeros, because a masked value is still multiplied by its weight of 0.
+        grown = [t.new_zeros(self._layout.rows, t.shape[1], self._layout.capacity, t.shape[2]) for t in like]
+        for new, old in zip(grown, self._stores, strict=False):
+            new[:, :, : old.shape[2]] = old
+        self._stores = grown
+
+
+def _add_segments(store: Tensor, new: Tensor, batch: Batch) -> Tensor:
+    held = []
+    pieces = new.split([tokens for tokens, _ in batch.segments])
+    for row, piece, (tokens, keys) in zip(store.transpose(1, 2), pieces, batch.segments, strict=False):
+        row[keys - tokens : keys] = piece
+        held.append(row[:keys])
+    return torch.cat(held).contiguous()

@@ -1,39 +1,50 @@
-"""Continuing a sequence of tokens."""
+"""Continuing sequences of tokens."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
-from litlora.batch import Batch
-from litlora.model.cache import KVCache
+from litlora.model.cached import CachedModel, reach
 from litlora.model.gpt import GPT
 
+Choose = Callable[[Tensor], list[int]]  # From (B, V) logits to a token for each row
+Wanted = Callable[[int], bool]  # Is more of this row's answer wanted?
 
-def greedy(logits: Tensor) -> int:  # (V,)
-    return int(logits.argmax())
-
-
-def sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator) -> int:
-    best, tokens = (logits.float() / temperature).topk(min(top_k or len(logits), len(logits)))
-    shares = best.softmax(-1).cpu()
-    shares[shares.cumsum(-1) - shares >= top_p] = 0
-    return int(tokens[int(torch.multinomial(shares, 1, generator=generator))])
+USUAL_ANSWER = 512  # The cache starts with room for at most this many new tokens, and grows if an answer needs more.
 
 
-@torch.no_grad()
-def generate(
-    model: GPT,
-    prompt: Sequence[int],
-    max_new_tokens: int,
+def greedy(logits: Tensor) -> list[int]:
+    return logits.argmax(-1).tolist()
+
+
+def continue_tokens(
+    cached: CachedModel,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: Sequence[int],
     stop_ids: Collection[int],
-    choose: Callable[[Tensor], int] = greedy,
+    choose: Choose = greedy,
+    wanted: Wanted = lambda row: True,
+) -> Iterator[tuple[int, int]]:
+    """Each new token with its prompt's index. An answer ends with a stop token, at its limit or at the context's."""
+    context = reach(cached.model.config)
+    left = [min(most, context - len(prompt)) for most, prompt in zip(max_new_tokens, prompts, strict=True)]
+    if max(left) <= 0:
+        return
+    logits = cached.read([prompt[:context] for prompt in prompts], room=min(max(left), USUAL_ANSWER))
+    while True:
+        tokens = choose(logits)
+        for row, token in enumerate(tokens):
+            if left[row] > 0:
+                yield row, token
+                left[row] = left[row] - 1 if token not in stop_ids and wanted(row) else 0
+        if max(left) <= 0:
+            return
+        logits = cached.step([token if more > 0 else None for token, more in zip(tokens, left, strict=True)])
+
+
+def generate(
+    model: GPT, prompt: Sequence[int], max_new_tokens: int, stop_ids: Collection[int], choose: Choose = greedy
 ) -> list[int]:
-    """The tokens that follow `prompt`, up to but without a stop token."""
-    device, caches = model.norm.weight.device, [KVCache() for _ in model.blocks]
-    answer: list[int] = []
-    batch = Batch.continuing(prompt)
-    while len(answer) < max_new_tokens and (token := choose(model(batch.to(device), caches)[0])) not in stop_ids:
-        batch = Batch.continuing([token], past=len(prompt) + len(answer))
-        answer.append(token)
-    return answer
+    """The tokens that follow one prompt, up to but without a stop token."""
+    tokens = continue_tokens(CachedModel(model), [prompt], [max_new_tokens], stop_ids, choose)
+    return [token for _, token in tokens if token not in stop_ids]

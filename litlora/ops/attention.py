@@ -9,19 +9,22 @@ from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl
 
 from litlora.batch import Batch
+from litlora.ops.attention_step import step_attention
 from litlora.ops.attention_tiled import tiled_attention
 from litlora.ops.gather import gather_rows
 
 
 def attention(
     q: Tensor,  # (T, H, E)
-    k: Tensor,  # (T, G, E), or (K, G, E) from a cache
+    k: Tensor,  # (T, G, E), or from a cache (K, G, E) or (T, G, keys, E)
     v: Tensor,  # as k
     batch: Batch,
     window: int | None,  # A query sees this many keys, its own included
     scale: float,  # Of the scores
     cap: float | None = None,  # Their soft cap
 ) -> Tensor:  # (T, H, E)
+    if k.dim() == 4:
+        return step_attention(q, k, v, batch, window, scale, cap)
     if batch.key_index is not None:
         k, v = gather_rows(k, batch.key_index), gather_rows(v, batch.key_index)
     if cap is None and has_flash_attention(q.device, q.dtype, q.shape[-1]):

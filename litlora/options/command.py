@@ -1,6 +1,7 @@
 """Flags and Python arguments of a command that has its own dataclass of options.
 
 Fields without a default are positional. A field that is a dataclass is a group: `--group.key`, or a dict in Python.
+`--group` is short for `--group.path`, and a flag that takes a list of texts may be repeated.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ def parse_flags(kind: type, command: str, summary: str, arguments: list[str]) ->
     parser = Parser(allow_abbrev=False, prog=f"litlora {command}", description=summary, usage=usage)
     parser.add_class_arguments(kind, as_positional=True)
     types = _types(kind)
-    texts: dict[str, str] = {}
+    texts: dict[str, list[str]] = {}
     rest: list[str] = []
     waiting = list(reversed(arguments))
     while waiting:
@@ -35,6 +36,7 @@ def parse_flags(kind: type, command: str, summary: str, arguments: list[str]) ->
             rest.append(argument)
             continue
         name, adds, value = flag.groups()
+        name = f"{name}.path" if f"{name}.path" in types else name
         if name not in types and get_origin(types.get(name.rpartition(".")[0])) is not dict:
             refuse_unknown(name, types)
         if name in _required(kind):
@@ -46,13 +48,16 @@ def parse_flags(kind: type, command: str, summary: str, arguments: list[str]) ->
             value = waiting.pop()
         if value is None:
             raise OptionError(f"--{name} has no value. Give it one, or leave it out for the default.")
-        if str in allowed and not adds and all(_is_text_or_rows(member) for member in allowed):
-            texts[name] = value  # The parser would read "null" as nothing, and "#1" as a comment.
+        if list[str] in allowed and not value.startswith("["):
+            texts.setdefault(name, []).append(value)
+        elif str in allowed and not adds and all(_is_text_or_rows(member) for member in allowed):
+            texts[name] = [value]  # The parser would read "null" as nothing, and "#1" as a comment.
         else:
             rest.append(f"--{name}{adds}={value}")
     parsed = parser.parse_args(rest, defaults=False)
-    for name, text in texts.items():
-        parsed[name] = text
+    for name, values in texts.items():
+        values += parsed.get(name) if isinstance(parsed.get(name), list) else []
+        parsed[name] = values[0] if len(values) == 1 and str in _members(types[name]) else values
     return parsed.as_dict()
 
 

@@ -68,7 +68,7 @@ def parse_options(
 ) -> tuple[FinetuneOptions, object | None]:
     """Lay `overrides` over the recipe. Also returns the rows, if `data` is the data itself and not its path."""
     overrides, rows = dict(overrides), None
-    if not _describes_data(overrides.get("data")):
+    if not describes_data(overrides.get("data")):
         rows, overrides["data"] = overrides["data"], {"path": None}
     if checkpoint_dir is not None:
         overrides["checkpoint_dir"] = checkpoint_dir
@@ -106,7 +106,7 @@ def _free_form(name: str, value: Any) -> bool:
     return get_origin(_TYPES[name]) is dict and isinstance(value, dict)
 
 
-def _describes_data(data: Any) -> bool:
+def describes_data(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
     if isinstance(data, dict):  # Columns or splits have no option's name, and no single value as a misspelt one has.

@@ -4,9 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from litlora.batch import Batch
-from litlora.model.cache import KVCache
-from litlora.model.generate import generate, sample
 from tests import oracles, tiny
 
 
@@ -92,31 +89,3 @@ def test_smollm2_logits_equal_transformers(smollm2):
     start = "The lighthouse keeper climbed the stairs every evening at dusk, and "
     texts = [start + "lit the lamp.", start + "counted the ships that passed.", "Two plus two is four."]
     assert_logits_match(smollm2, tiny.as_examples(AutoTokenizer.from_pretrained(smollm2)(texts).input_ids), 5e-4)
-
-
-@pytest.mark.parametrize("variant", ["llama", "mistral window", "qwen3"])
-def test_greedy_generation_equals_transformers(variant, tmp_path):
-    model_type, settings = VARIANTS[variant]
-    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, model_type, **settings))
-    prompt, oracle = [5, 80, 13, 200], oracles.transformers_model(tmp_path)
-    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=-1)[
-        0, 4:
-    ].tolist()
-    assert generate(model, prompt, 30, stop_ids=()) == expected
-    assert generate(model, prompt, 30, stop_ids={expected[9]}) == expected[: expected.index(expected[9])]
-
-
-@torch.no_grad()
-def test_a_cache_can_be_extended_by_several_tokens(tied_llama):
-    model, tokens = tiny.load_model(tied_llama)[0], list(range(20))
-    caches = [KVCache() for _ in model.blocks]
-    model(Batch.continuing(tokens[:3]), caches)
-    torch.testing.assert_close(model(Batch.continuing(tokens[3:], past=3), caches), model(Batch.continuing(tokens)))
-
-
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "allowed"), [(None, 1.0, {0, 1, 2, 3}), (3, 1.0, {0, 1, 3}), (None, 0.6, {1, 3}), (9, 0.1, {1})]
-)
-def test_sampling_draws_from_the_allowed_tokens(top_k, top_p, allowed):
-    logits, generator = torch.tensor([0.2, 0.4, 0.1, 0.3]).log(), torch.Generator().manual_seed(0)
-    assert {sample(logits, 1.0, top_k, top_p, generator) for _ in range(200)} == allowed

@@ -1,0 +1,83 @@
+"""`litlora chat`."""
+
+import contextlib
+import dataclasses
+import sys
+from typing import Any
+
+from litlora.commands.terminal import show_side_by_side, show_stream, warn
+from litlora.errors import InputError
+from litlora.inference.chat import Chat
+from litlora.inference.llm import LLM
+from litlora.inference.prompt_files import read_tools_option
+from litlora.inference.source import ModelSource
+from litlora.options.command import check_options
+from litlora.options.inference import SamplingOptions, TerminalChatOptions
+from litlora.options.parsing import PathLike
+
+_HELP = "/reset forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends."
+
+
+def chat(checkpoint_dir: PathLike, **options: Any) -> None:
+    """Talk to a model on the terminal. From a program, use `litlora.load(...).chat()`.
+
+    Args:
+        **options: Those of `litlora chat --help`.
+    """
+    settings = check_options(TerminalChatOptions, {"checkpoint_dir": checkpoint_dir, **options})
+    source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
+    if settings.compare:
+        source.require_adapter("compare")
+    tools = read_tools_option(settings.tools)
+    sampling = {option.name: getattr(settings, option.name) for option in dataclasses.fields(SamplingOptions)}
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` a history and editing keys)
+
+    with LLM(source, settings) as llm:
+        models = {"Base": llm.base, "Tuned": llm} if settings.compare else {"": llm}
+        chats: dict[str, Chat] = {}
+        warn(("A line that holds only /send sends a message. " if settings.multiline else "") + _HELP)
+        while (text := _read(settings.multiline)) is not None:
+            if not chats or text.strip() == "/reset":
+                chats = {
+                    name: model.chat(settings.sys_prompt, tools=tools, **sampling) for name, model in models.items()
+                }
+            if text.strip() not in ("", "/reset"):
+                role = "tool" if text.startswith("/tool ") else "user"
+                _answer(chats, {"role": role, "content": text.removeprefix("/tool ")})
+
+
+def _read(multiline: bool) -> str | None:
+    """None at the end."""
+    lines: list[str] = []
+    while True:
+        try:
+            line = input("" if lines or not sys.stdin.isatty() else ">> ")
+        except EOFError:
+            return "\n".join(lines) or None
+        if line.strip() == "/exit":
+            return None
+        if not multiline or (not lines and line.strip() == "/reset"):
+            return line
+        if line.strip() == "/send":
+            return "\n".join(lines)
+        lines.append(line)
+
+
+def _answer(chats: dict[str, Chat], message: dict[str, str]) -> None:
+    """Neither a message that is refused nor Ctrl-C ends the conversation."""
+    try:
+        if len(chats) == 1:
+            show_stream(chats[""].stream(message))
+        else:
+            show_side_by_side({name: each.say(message) for name, each in chats.items()})
+    except KeyboardInterrupt:
+        warn("\nThe answer was broken off.")
+        return
+    except InputError as error:
+        warn(f"Error: {error}")
+        return
+    if left_out := max(each.left_out for each in chats.values()):
+        warn(f"The first {left_out} messages no longer fit the model's context, and were left out.")
+    if any(each.cut_short for each in chats.values()):
+        warn("The answer was cut short by --max_new_tokens or the end of the model's context.")

@@ -1,0 +1,111 @@
+"""`litlora evaluate`."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from litlora.commands.terminal import printable, warn
+from litlora.data.ledger import count_of
+from litlora.data.sources import find_files
+from litlora.errors import OptionError
+from litlora.inference.llm import LLM
+from litlora.inference.measures import EvaluationData
+from litlora.inference.source import ModelSource
+from litlora.options.command import check_options
+from litlora.options.data import DataOptions
+from litlora.options.inference import EvaluateOptions
+from litlora.options.parsing import PathLike, describes_data
+
+
+class Evaluation(dict[str, Any]):
+    """Has a short repr, since a notebook prints the value of a cell's last line."""
+
+    def __repr__(self) -> str:
+        return f"<evaluation: a dict with the keys {', '.join(self)}>"
+
+
+def evaluate(checkpoint_dir: PathLike, **options: Any) -> dict[str, Any]:
+    """Print how an adapter and its base model do, or a plain model, and return what `--json` prints.
+
+    Args:
+        **options: Those of `litlora evaluate --help`. `data` is a dict of its options, a path, or the rows themselves.
+    """
+    given, rows = _data_argument(options)
+    settings = check_options(EvaluateOptions, {"checkpoint_dir": checkpoint_dir, **options, "data": given})
+    has_data = rows is not None or settings.data.path is not None
+    if not has_data and (given or not settings.tasks):
+        raise OptionError("There is nothing to measure on. Give --data FILE, or --tasks for lm-evaluation-harness.")
+    if not has_data and (settings.stop or settings.max_new_tokens or not settings.exact_match):
+        raise OptionError("stop, max_new_tokens and exact_match apply to --data. A task has its own, so remove them.")
+    source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
+    report, data, tasks = Evaluation(), None, None
+    if has_data:
+        data = EvaluationData.read(source, _data_options(source, settings, given), rows, settings)
+        report |= {"rows": data.rows, "trained_tokens": data.trained_tokens}
+        warn("\n".join(data.notes))
+    if settings.tasks:
+        tasks = _harness().Tasks(settings)
+
+    with LLM(source, settings) as llm:
+        models = {"model": llm} if source.adapter is None else {"tuned": llm}
+        if source.adapter is not None and settings.compare:
+            models = {"base": llm.base} | models
+        for name, model in models.items():
+            report[name] = {} if data is None else data.measure(model, settings)
+            if tasks is not None:
+                report[name]["tasks"] = tasks.measure(model)
+    if settings.json:
+        print(json.dumps(report))
+    else:
+        _show(report, list(models))
+    return report
+
+
+def _data_argument(options: dict[str, Any]) -> tuple[dict[str, Any], object | None]:
+    """The `data.*` options that the caller set, and the rows if it gave those."""
+    dotted = {name.removeprefix("data."): options.pop(name) for name in list(options) if name.startswith("data.")}
+    data = options.get("data")
+    if not describes_data(data):
+        return dotted, data
+    if isinstance(data, DataOptions):
+        data = {name: value for name, value in vars(data).items() if value != getattr(DataOptions(), name)}
+    return ({**data} if isinstance(data, Mapping) else {} if data is None else {"path": data}) | dotted, None
+
+
+def _data_options(source: ModelSource, settings: EvaluateOptions, given: Mapping[str, Any]) -> DataOptions:
+    options = source.data_options({name: getattr(settings.data, name) for name in given})
+    if options.path is None:
+        return options
+    files = find_files(options.path, "test", settings.access_token).test
+    return dataclasses.replace(options, path=list(map(str, files)))
+
+
+def _harness() -> Any:
+    try:
+        from litlora.inference import harness
+    except ModuleNotFoundError as error:
+        raise OptionError(
+            f"--tasks needs the extra litlora[eval] ({error}). Get it with: pip install lm_eval"
+        ) from None
+    return harness
+
+
+def _show(report: Mapping[str, Any], models: list[str]) -> None:
+    table = Table("", *(name.capitalize() for name in models), box=box.SIMPLE_HEAD)
+    results = [report[name] for name in models]
+    if "rows" in report:
+        print(f"{count_of(report['rows'])}, {count_of(report['trained_tokens'], 'token')} to predict")
+        table.add_row("Loss", *(f"{result['loss']:.4f}" for result in results))
+        table.add_row("Perplexity", *(f"{result['perplexity']:,.3f}" for result in results))
+    if results[0].get("answers"):
+        shares = ((sum(answer["match"] for answer in r["answers"]), len(r["answers"])) for r in results)
+        table.add_row("Exact match", *(f"{right / count:.1%} ({right:,} of {count:,})" for right, count in shares))
+    for task, figures in results[0].get("tasks", {}).items():
+        for metric in figures:
+            table.add_row(printable(f"{task} {metric}"), *(f"{r['tasks'][task][metric]:.4f}" for r in results))
+    Console(markup=False, emoji=False, highlight=False).print(table)

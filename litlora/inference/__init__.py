@@ -1,0 +1,1 @@
+"""Running a trained model: placing it on devices, answering prompts and scoring."""

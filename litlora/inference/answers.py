@@ -1,0 +1,70 @@
+"""Writing answers to encoded prompts, a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.inference.prompts import Prompt
+from litlora.inference.sampling import Sampler
+from litlora.inference.text import AnswerText
+from litlora.model.cached import CachedModel
+from litlora.model.generate import continue_tokens
+from litlora.options.inference import SamplingOptions
+
+MOST_ROWS = 32
+_CONTEXT_TOKENS = 4  # The most that one character takes.
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    max_new_tokens: int
+    number: int = 0  # With the seed, it fixes the draws
+
+
+class AnswerBatch:
+    """Iterating writes the answers, and gives each new piece of text with its row."""
+
+    def __init__(
+        self, cached: CachedModel, tokenizer: Tokenizer, requests: Sequence[Request], options: SamplingOptions
+    ) -> None:
+        prompts = [request.prompt for request in requests]
+        self.answers = [
+            AnswerText(tokenizer, options.stop_texts, p.tokens[-_CONTEXT_TOKENS:] if p.continues_text else (), p.skip)
+            for p in prompts
+        ]
+        answers, tokens = self.answers, [prompt.tokens for prompt in prompts]
+        self._tokens = continue_tokens(
+            cached,
+            tokens,
+            [request.max_new_tokens for request in requests],
+            tokenizer.stop_ids,
+            Sampler(options, tokens, [request.number for request in requests]),
+            lambda row: not answers[row].stopped,
+        )
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        for row, token in self._tokens:
+            if text := self.answers[row].add(token):
+                yield row, text
+        for row, answer in enumerate(self.answers):
+            if text := answer.finish():
+                yield row, text
+
+    def finished(self) -> list[AnswerText]:
+        for _ in self:
+            pass
+        return self.answers
+
+
+def batches(requests: Sequence[Request], batch_size: int | None, cached_tokens: int) -> Iterator[list[Request]]:
+    """In order. Every row of a cache has room for the batch's longest sequence."""
+    batch: list[Request] = []
+    for request in requests:
+        longest = max(len(each.prompt.tokens) + each.max_new_tokens for each in [*batch, request])
+        if batch and len(batch) >= (batch_size or min(MOST_ROWS, cached_tokens // (longest + 256))):
+            yield batch
+            batch = []
+        batch.append(request)
+    if batch:
+        yield batch

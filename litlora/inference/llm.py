@@ -1,0 +1,193 @@
+"""A loaded model, as `litlora.load` returns it."""
+
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from litlora.checkpoint.adapter import CONFIG_FILE, StoredAdapter
+from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.errors import CheckpointError, OptionError
+from litlora.inference.answers import AnswerBatch, Request, batches
+from litlora.inference.chat import Chat
+from litlora.inference.graphs import GraphedModel
+from litlora.inference.placement import Placement, place
+from litlora.inference.prompts import Messages, Tools, encode
+from litlora.inference.scoring import endings, predict
+from litlora.inference.source import ModelSource, trained_folder
+from litlora.inference.text import AnswerText
+from litlora.inference.weights import SharedWeights
+from litlora.model.cached import CachedModel
+from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.gpt import GPT
+from litlora.options.command import check_options
+from litlora.options.inference import ModelOptions, SamplingOptions
+from litlora.options.parsing import PathLike
+from litlora.parallel.devices import Devices, release_memory
+from litlora.planner.abilities import native_precision
+from litlora.planner.hardware import GIB, free_bytes
+
+_USABLE = 0.9  # Of the free memory. The rest is left to the allocator's gaps and the libraries' workspaces.
+
+
+class LLM:
+    """The methods that write take the options of `SamplingOptions`, as `litlora generate --help` lists them."""
+
+    def __init__(self, source: ModelSource, options: ModelOptions) -> None:
+        self.source, self._options = source, options
+        devices = _devices(options)
+        self._checkpoint = source.checkpoint.with_weights(options.access_token)
+        self._dtypes = Dtypes.of(options.precision or native_precision(devices[0]))
+        self._quantize = None if options.quantize == "none" else options.quantize or source.quantize
+        model, values = self._empty(source.adapter)
+        self._weights = SharedWeights(self._checkpoint, _placement(model, devices, options))
+        if not (self.placement.is_whole or options.stream_layers):
+            print(self.placement.describe(), file=sys.stderr)
+        self._model = self._weights.attach(model, values)
+
+    def __repr__(self) -> str:
+        adapter = f" with the adapter {self.source.adapter.folder}" if self.source.adapter else ""
+        return f"<LLM {self._checkpoint.source.name}{adapter}. {self.placement.describe()}>"
+
+    @property
+    def model(self) -> GPT:
+        if self._weights.released:
+            raise OptionError("This model was unloaded. Call litlora.load again.")
+        return self._model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.source.tokenizer
+
+    @property
+    def placement(self) -> Placement:
+        return self._weights.placement
+
+    @property
+    def base(self) -> "LLM":
+        """This model with its adapter off. It shares the weights, and keeps the adapter's prompt format."""
+        base = copy.copy(self)
+        base._model = self._attach(None)
+        return base
+
+    def generate(
+        self,
+        prompt: str | Messages,
+        max_new_tokens: int = SamplingOptions.max_new_tokens,
+        temperature: float = SamplingOptions.temperature,
+        top_k: int | None = SamplingOptions.top_k,
+        top_p: float = SamplingOptions.top_p,
+        seed: int | None = SamplingOptions.seed,
+        tools: Tools = None,
+        **sampling: Any,
+    ) -> str:
+        """Answer a user's text or a list of messages, in the format that was trained."""
+        named = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return "".join(self.stream(prompt, tools=tools, seed=seed, **named, **sampling))
+
+    def stream(self, prompt: str | Messages, *, tools: Tools = None, **sampling: Any) -> Iterator[str]:
+        """The answer in pieces, as it is written. No piece ends inside a character."""
+        options = check_options(SamplingOptions, sampling)
+        request = Request(encode(self.source, prompt, tools), options.max_new_tokens)
+        return (text for _, text in AnswerBatch(self.cached(), self.tokenizer, [request], options))
+
+    def generate_batch(
+        self, prompts: Sequence[str | Messages], *, tools: Tools = None, batch_size: int | None = None, **sampling: Any
+    ) -> list[str]:
+        """Answer many prompts, `batch_size` at once. Unset, that is as many as fit."""
+        options = check_options(SamplingOptions, sampling)
+        if isinstance(prompts, str) or (batch_size is not None and batch_size < 1):
+            raise OptionError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
+        encoded = [encode(self.source, prompt, tools) for prompt in prompts]
+        requests = [Request(prompt, options.max_new_tokens, number) for number, prompt in enumerate(encoded)]
+        return [answer.text for answer in self.answers(requests, options, batch_size)]
+
+    def answers(
+        self,
+        requests: Sequence[Request],
+        options: SamplingOptions,
+        batch_size: int | None,
+        tokenizer: Tokenizer | None = None,
+    ) -> Iterator[AnswerText]:
+        """In order. Another `tokenizer` brings other stop tokens."""
+        for batch in batches(requests, batch_size, self.placement.cached_tokens):
+            yield from AnswerBatch(self.cached(), tokenizer or self.tokenizer, batch, options).finished()
+
+    def chat(self, sys_prompt: str | None = None, *, tools: Tools = None, **sampling: Any) -> Chat:
+        """A conversation that keeps its turns and their cache, with the adapter that is loaded now."""
+        return Chat(self.cached(), self.source, sys_prompt, tools, check_options(SamplingOptions, sampling))
+
+    def logits(self, sequences: Sequence[Sequence[int]], last: int = 1) -> list[Tensor]:
+        """For each sequence of tokens, the (up to `last`, V) logits after its last tokens, in float32 on the CPU."""
+        examples = endings([[*tokens, 0] for tokens in sequences], [min(last, len(tokens)) for tokens in sequences])
+        found = {i: z.float().cpu() for i, z in predict(self.model, examples, range(len(sequences)), logits=True)}
+        return [found[index] for index in range(len(sequences))]
+
+    def cached(self) -> CachedModel:
+        graphed = self._options.cuda_graphs and self.placement.is_whole and self.placement.device.type == "cuda"
+        return (GraphedModel if graphed else CachedModel)(self.model)
+
+    def load_adapter(self, path: PathLike | None, *, check_base: bool = True) -> None:
+        """Swap in another adapter of the same base model, with its prompt format. None leaves the plain model.
+
+        Args:
+            check_base: Refuse an adapter that names another base model. Turn it off if that is a copy of this one.
+        """
+        adapter = None
+        if path is not None:
+            if not (trained_folder(path) / CONFIG_FILE).exists():
+                raise CheckpointError(f"{path} is not an adapter: it has no {CONFIG_FILE}. Name a run's folder.")
+            adapter = StoredAdapter.open(trained_folder(path))
+            names = [self._checkpoint.source.name, self.source.adapter and self.source.adapter.base_model]
+            if check_base and adapter.base_model not in names:
+                raise CheckpointError(
+                    f"{path} was trained on {adapter.base_model}, but the loaded model is {names[0]}. "
+                    "Use litlora.load for it, or pass check_base=False if they are the same."
+                )
+        source = ModelSource.of(self.source.checkpoint, adapter)
+        if adapter and self._options.quantize is None and source.quantize != self._quantize:
+            raise CheckpointError(
+                f"{path} was trained with quantize {source.quantize or 'none'}, but the loaded weights have "
+                f"{self._quantize or 'none'}. Use litlora.load for it, or give quantize there to share one format."
+            )
+        self._model, self.source = self._attach(adapter), source
+
+    def unload(self) -> None:
+        """Give the memory back, also that of `base`."""
+        self._weights.release()
+        release_memory()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.unload()
+
+    def _attach(self, adapter: StoredAdapter | None) -> GPT:
+        return (
+            self.model if adapter is None and not self.model.lora.parts else self._weights.attach(*self._empty(adapter))
+        )
+
+    def _empty(self, adapter: StoredAdapter | None) -> tuple[GPT, dict[str, Tensor]]:
+        lora = LoRAConfig() if adapter is None else adapter.lora_config(self._checkpoint)
+        model = self._checkpoint.empty_model(lora, self._dtypes, self._quantize)
+        return model, {} if adapter is None else adapter.values(model, self._checkpoint)
+
+
+def _devices(options: ModelOptions) -> list[torch.device]:
+    chosen = Devices.choose(options.accelerator, options.devices)
+    numbered = chosen.count > 1 or chosen.type == "cuda"
+    return [torch.device(chosen.type, index if numbered else None) for index in range(chosen.count)]
+
+
+def _placement(model: GPT, devices: list[torch.device], options: ModelOptions) -> Placement:
+    def budget(device: torch.device) -> int:
+        free = _USABLE * free_bytes(device, len(devices))
+        return int(free if options.memory_limit is None else min(free, options.memory_limit * GIB))
+
+    release_memory()
+    host = int(_USABLE * free_bytes(torch.device("cpu"), 1)) if devices[0].type == "cuda" else 0
+    return place(model, devices, budget, host, spread=options.devices != "auto", stream=options.stream_layers)

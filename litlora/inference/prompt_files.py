@@ -1,0 +1,80 @@
+"""Prompts from a file, read by the same code as training data."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from litlora.checkpoint.messages import read_tools
+from litlora.data.conversations import Conversation, NothingToTrain, is_empty, read_content
+from litlora.data.layouts import Layout, Recognizer
+from litlora.data.readers import format_of, read_file
+from litlora.data.rows import Row
+from litlora.errors import DataError
+from litlora.inference.prompts import Messages, Tools
+from litlora.options.data import DataOptions
+
+_ANSWER = "?"  # A row has to have one to be recognised.
+
+
+class Question(NamedTuple):
+    place: str
+    prompt: str | Messages
+    tools: Tools = None
+
+
+def read_prompt_file(path: Path, options: DataOptions) -> Iterator[Question]:
+    """A row's last answer, if it has one, is left out. `options` are the run's, and may name fields that rows lack."""
+    if format_of(path) == "text":
+        text = "\n".join(row.fields["text"].removesuffix("\n") for row in read_file(path, lambda _: True))
+        lines = enumerate(text.split("\n"), start=1)
+        yield from (Question(f"{path}, line {number}", line) for number, line in lines if line.strip())
+        return
+    recognizers = [Recognizer(options), Recognizer(DataOptions())]
+    for row in read_file(path, lambda columns: any(_layout(each, columns) for each in recognizers)):
+        if all(map(is_empty, row.fields.values())):
+            continue
+        layouts = [layout for each in recognizers if (layout := _layout(each, tuple(row.fields)))]
+        if not layouts:
+            raise DataError(
+                f"{row.place}: Can't tell the prompt from the fields {list(row.fields)!r:.200}. "
+                "Put it in `prompt`, `messages` or `text`, or in the fields that the run was trained on."
+            )
+        try:
+            yield _question(row, layouts[0], options)
+        except NothingToTrain:
+            raise DataError(f"{row.place}: The prompt is empty. Fill it in or remove the row.") from None
+        except DataError as error:
+            raise DataError(f"{row.place}: {error}") from None
+
+
+def read_tools_option(tools: str | Tools) -> Tools:
+    """From a file's name, JSON or a list."""
+    if isinstance(tools, str) and tools.lstrip()[:1] not in ("[", "{"):
+        try:
+            tools = Path(tools).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise DataError(f"Can't read --tools: {error}. Give a UTF-8 file that holds a JSON list.") from None
+    return read_tools(tools)
+
+
+def _layout(recognizer: Recognizer, columns: tuple[str, ...]) -> Layout | None:
+    for names in (columns, (*columns, recognizer.options.response_field or "response")):
+        try:
+            return recognizer.layout_of(names)
+        except DataError:
+            continue
+    return None
+
+
+def _question(row: Row, layout: Layout, options: DataOptions) -> Question:
+    if layout.text is not None:
+        text = read_content(row.fields, layout, DataOptions()).text  # type: ignore[union-attr]
+        marker = options.response_marker or ""
+        marker = marker if marker in text else marker.replace("\\n", "\n")
+        return Question(row.place, text[: text.rindex(marker) + len(marker)] if marker in text else text)
+    answered = layout if layout.response else replace(layout, response="response")
+    content = read_content(row.fields | {str(answered.response): _ANSWER}, answered, options)
+    assert isinstance(content, Conversation)
+    messages = content.messages[:-1]
+    return Question(row.place, messages[:-1] if messages[-1]["role"] == "assistant" else messages, content.tools)

@@ -1,0 +1,57 @@
+"""A user's text or messages to the tokens that the model was trained to answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from litlora.errors import OptionError
+from litlora.inference.source import ModelSource
+from litlora.model.cached import reach
+
+Messages = list[dict[str, Any]]
+Tools = list[dict[str, Any]] | None
+
+
+class TooLong(OptionError):
+    """A prompt leaves no room for an answer."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    continues_text: bool = False  # The answer goes on from the prompt's last word, not in a turn of its own
+    skip: str = ""  # The end of the response marker, which the model writes as a part of its first token
+
+
+def encode(source: ModelSource, prompt: str | Messages, tools: Tools = None) -> Prompt:
+    tokenizer, skip = source.tokenizer, ""
+    is_text = tokenizer.template is None or tokenizer.template.source == tokenizer.style_template("text").source
+    if is_text and tools:
+        raise OptionError("This model continues plain text, which has no place for tools. Leave them out.")
+    if not prompt:
+        raise OptionError("The prompt is empty, so there is nothing to continue.")
+    if is_text and isinstance(prompt, str) and (marker := source.data_options({}).response_marker):
+        prompt, skip = _with_marker(source, prompt, marker)
+    if not (tokens := tokenizer.encode_prompt(prompt, tools)):
+        raise OptionError("The prompt is empty, so there is nothing to continue.")
+    source.require_token(max(tokens))
+    if len(tokens) >= (context := reach(source.checkpoint.config)):
+        raise TooLong(
+            f"The prompt has {len(tokens):,} tokens, which leaves no room for an answer in the model's context of "
+            f"{context:,}. Shorten it."
+        )
+    return Prompt(tokens, is_text, skip)
+
+
+def _with_marker(source: ModelSource, text: str, marker: str) -> tuple[str, str]:
+    """The text as it was before an answer in training, and the space that the model will add."""
+    if marker.rstrip() not in text:
+        marker = marker.replace("\\n", "\n")  # As the run read it.
+    if marker.rstrip() not in text or not marker.strip():
+        text = text if text.endswith(marker) else text + marker
+    elif text.endswith(marker.rstrip()):
+        return text, ""  # The caller has ended it so, and gets the continuation as it is.
+    alone, joined = (source.tokenizer.encode(text + word) for word in ("", "the"))
+    if text.endswith(marker) and marker.endswith(" ") and joined[: len(alone)] != alone:
+        return text[:-1], " "
+    return text, ""

@@ -1,0 +1,85 @@
+"""What a path names: a plain model, or an adapter with its base model and the prompt format of its run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from litlora.checkpoint.adapter import CONFIG_FILE, StoredAdapter
+from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.errors import CheckpointError, OptionError
+from litlora.options.data import DataOptions
+from litlora.options.parsing import PathLike
+from litlora.options.recipes import read_recipe
+
+RECIPE_FILE = "hyperparameters.yaml"
+_FIELDS = {"prompt_field", "response_field", "messages_field", "text_field"}
+_READING = {"response_marker", "mask_prompt", "keep_reasoning", "skip_refused_rows"}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Opening one reads no weights."""
+
+    checkpoint: Checkpoint
+    adapter: StoredAdapter | None
+    tokenizer: Tokenizer
+    recipe: Mapping[str, Any]  # The run's options, as it wrote them. Empty for a model that was trained elsewhere
+
+    @classmethod
+    def open(cls, path: PathLike, base_model: PathLike | None = None, token: str | None = None) -> "ModelSource":
+        folder = trained_folder(path)
+        if not (folder / CONFIG_FILE).exists():
+            if base_model is not None:
+                raise OptionError(f"base_model was given, but {path} is not an adapter: it has no {CONFIG_FILE}.")
+            checkpoint = Checkpoint.open(str(folder if folder.is_dir() else path), token)
+            return cls.of(checkpoint, None)
+        adapter = StoredAdapter.open(folder)
+        if base_model is not None:
+            return cls.of(Checkpoint.open(str(base_model), token), adapter)
+        try:
+            checkpoint = Checkpoint.open(str(adapter.base_model), token, adapter.revision)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error} That is the base model of {path}. If it has moved, pass base_model."
+            ) from None
+        return cls.of(checkpoint, adapter)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, adapter: StoredAdapter | None) -> "ModelSource":
+        folder = checkpoint.source.folder if adapter is None else adapter.folder
+        tokenizer = Tokenizer.from_folder(folder if (folder / "tokenizer.json").exists() else checkpoint.source.folder)
+        recipe = read_recipe(folder / RECIPE_FILE) if (folder / RECIPE_FILE).exists() else {}
+        return cls(checkpoint, adapter, tokenizer, recipe)
+
+    @property
+    def quantize(self) -> str | None:
+        """How the run stored the frozen weights that its adapter has learned to go with."""
+        return self.recipe.get("quantize") if self.adapter and self.checkpoint.scheme is None else None
+
+    def data_options(self, given: Mapping[str, Any]) -> DataOptions:
+        """`given`, over the run's way of reading rows. Its template is the tokenizer's, so that needs no option."""
+        run = self.recipe.get("data")
+        kept = {*_READING, *(() if given.keys() & _FIELDS else _FIELDS)}
+        if given.keys() & (_FIELDS - {"text_field"}) or given.get("mask_prompt") is False:
+            kept.remove("response_marker")
+        if "response_marker" in given:
+            kept.remove("mask_prompt")
+        inherited = {name: run[name] for name in kept if name in run} if isinstance(run, Mapping) else {}
+        return DataOptions(**inherited | dict(given))
+
+    def require_token(self, token: int) -> None:
+        self.checkpoint.require_token(token)
+
+    def require_adapter(self, option: str) -> None:
+        if self.adapter is None:
+            name = self.checkpoint.source.name
+            raise OptionError(f"{option} needs an adapter, but {name} is a plain model. Name a run's folder instead.")
+
+
+def trained_folder(path: PathLike) -> Path:
+    """A run's folder stands for its `final/`."""
+    folder = Path(path).expanduser()
+    is_run = (folder / "final").is_dir() and not any((folder / name).exists() for name in (CONFIG_FILE, "config.json"))
+    return folder / "final" if is_run else folder

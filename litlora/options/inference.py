@@ -1,0 +1,167 @@
+"""The options of `load`, `generate`, `chat` and `evaluate`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from litlora.errors import OptionError
+from litlora.options.data import DataOptions
+from litlora.options.run import Accelerator, Precision, Quantize, _require, _require_positive
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model runs, and where."""
+
+    checkpoint_dir: str
+    """A run's folder, its `final/` or another adapter's folder, or a plain model by folder or hub id."""
+    base_model: str | None = None
+    """Where the adapter's base model is, if it has moved since the run."""
+    accelerator: Accelerator = "auto"
+    """`auto` tries CUDA, then Apple's MPS, then the CPU."""
+    devices: int | Literal["auto"] = "auto"
+    """The number of devices to spread the blocks over. `auto` takes as few as hold the model, and -1 all."""
+    precision: Precision | None = None
+    """Unset, bfloat16 where it is native; else float16 on a GPU; else float32."""
+    quantize: Literal["none", Quantize] | None = None
+    """Store the blocks' frozen weights in 4 or 8 bits, or as they are: `none`. Unset, as the adapter was trained."""
+    memory_limit: float | None = None
+    """GiB per device for weights, cache and activations. Unset, what is free. Blocks that don't fit are streamed."""
+    stream_layers: bool = False
+    """Read each block from the checkpoint's files for every pass, even if it would fit: slow, in the least memory."""
+    cuda_graphs: bool = True
+    """Replay each token's pass as a CUDA graph, where the whole model is on one GPU."""
+    access_token: str | None = field(default=None, repr=False)
+    """A Hugging Face token for gated models. Unset, `HF_TOKEN` or the stored login."""
+
+    def __post_init__(self) -> None:
+        if self.devices not in ("auto", -1):
+            _require_positive("devices", int(self.devices))
+        _require_positive("memory_limit", self.memory_limit)
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """How each token is chosen, and when an answer ends."""
+
+    max_new_tokens: int = 256
+    """The longest answer. The run's stop tokens and the end of the model's context also end one."""
+    temperature: float = 0.0
+    """At 0 each token is the likeliest. Above it tokens are drawn, the more freely the higher it is."""
+    top_k: int | None = None
+    """Draw from only this many of the likeliest tokens."""
+    top_p: float = 1.0
+    """Draw from only the likeliest tokens that make up this share of the probability."""
+    min_p: float = 0.0
+    """Draw from only the tokens that have at least this share of the likeliest one's probability."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens of the prompt and of the answer so far become less likely."""
+    seed: int | None = None
+    """Fixes the draws. Unset, they differ each time."""
+    stop: str | list[str] | None = None
+    """An answer ends before this text, in which `\\n` is a line break. Repeat the flag for several."""
+
+    def __post_init__(self) -> None:
+        _require("max_new_tokens", self.max_new_tokens, 0)
+        _require("temperature", self.temperature, 0)
+        _require("seed", self.seed, 0)
+        for name in ("top_k", "repetition_penalty"):
+            _require_positive(name, getattr(self, name))
+        if not (0 < self.top_p <= 1 and 0 <= self.min_p <= 1):
+            raise OptionError(
+                f"top_p is {self.top_p} and min_p {self.min_p}. Keep both from 0 to 1, and top_p above 0."
+            )
+        if "" in self.stop_texts:
+            raise OptionError("stop is empty, which would end every answer at once. Give it a text or leave it out.")
+
+    @property
+    def stop_texts(self) -> set[str]:
+        texts = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return {*texts, *(text.replace("\\n", "\n") for text in texts)}  # A shell passes "\n" on as two characters.
+
+
+@dataclass(frozen=True)
+class ChatOptions(SamplingOptions, ModelOptions):
+    """What is asked of every answer."""
+
+    sys_prompt: str | None = None
+    """The system message, for conversations that have none."""
+    tools: str | list[dict[str, Any]] | None = None
+    """The functions that the model may call: a JSON file of their schemas, or that JSON itself."""
+    compare: bool = False
+    """Also show the base model's answer, from the same copy of the weights."""
+
+    def __post_init__(self) -> None:
+        ModelOptions.__post_init__(self)
+        SamplingOptions.__post_init__(self)
+
+
+@dataclass(frozen=True)
+class TerminalChatOptions(ChatOptions):
+    """Talk to a model."""
+
+    multiline: bool = False
+    """A message runs over several lines, and ends at a line that holds only `/send`."""
+
+
+@dataclass(frozen=True)
+class GenerateOptions(ChatOptions):
+    """Answer a prompt, or a file of them."""
+
+    prompt: str | list[dict[str, Any]] | None = None
+    """The user's text. From Python, also a list of messages."""
+    prompt_file: str | None = None
+    """A text file with a prompt on each line, or a data file as for training, whose last answers may be absent."""
+    num_samples: int = 1
+    """Answers to each prompt."""
+    batch_size: int | None = None
+    """Answers that are written at once. Unset, as many as fit, up to 32."""
+    json: bool = False
+    """Print a line of JSON for each answer."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt is None) == (self.prompt_file is None):
+            raise OptionError("Give either --prompt TEXT or --prompt_file FILE.")
+        _require_positive("num_samples", self.num_samples)
+        _require_positive("batch_size", self.batch_size)
+        if self.num_samples > 1 and not self.temperature:
+            raise OptionError(f"num_samples is {self.num_samples}, but at temperature 0 all would be equal. Raise it.")
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(ModelOptions):
+    """Measure a model on a data file, or on tasks of lm-evaluation-harness."""
+
+    data: DataOptions = field(default_factory=DataOptions)
+    tasks: str | list[str] | None = None
+    """Names or YAML files of lm-evaluation-harness tasks, with commas between them. Needs `litlora[eval]`."""
+    num_fewshot: int | None = None
+    """Solved examples before each question of a task. Unset, the task's own number."""
+    limit: int | None = None
+    """Read only this many rows of the data, and of each task."""
+    compare: bool = True
+    """Also measure an adapter's base model."""
+    exact_match: bool = True
+    """Write the data's answers and compare them. Without that only the loss is measured, which is much faster."""
+    max_new_tokens: int | None = None
+    """The longest answer to a row of the data. Unset, twice the expected answer's tokens and 16 more."""
+    stop: str | list[str] | None = None
+    """An answer to a row of the data ends before this text. A base model often lacks a token to stop with."""
+    batch_size: int | None = None
+    """Answers that are written at once. Unset, as many as fit, up to 32."""
+    seed: int = 1234
+    """Fixes the tasks' choice of solved examples."""
+    json: bool = False
+    """Print the figures and every answer as JSON."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        SamplingOptions(stop=self.stop)
+        for name in ("limit", "max_new_tokens", "batch_size"):
+            _require_positive(name, getattr(self, name))
+        _require("num_fewshot", self.num_fewshot, 0)
+        _require("seed", self.seed, 0, below=2**32)
+        if self.num_fewshot is not None and not self.tasks:
+            raise OptionError("num_fewshot applies to --tasks, and there are none. Name some, or leave it out.")
+        if self.data.val_path is not None or self.data.val_split_fraction is not None:
+            raise OptionError("evaluate reads every row of --data, and holds none out. Remove the data.val_* option.")

@@ -1,0 +1,167 @@
+import shutil
+import weakref
+
+import pytest
+import torch
+
+import litlora
+from litlora.inference.graphs import GraphedModel
+from litlora.inference.placement import GIB, Place, place
+from litlora.inference.weights import SharedWeights
+from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.model.gpt import GPT
+from litlora.train.graphs import GraphedPass
+from tests import oracles, tiny
+from tests.model.test_generate import small_passes, together  # noqa: F401
+
+EXACT = {"accelerator": "cpu", "precision": "32-true"}
+TEXTS = [list(range(9, 40)), [*range(9, 30), 3, 4], [200]]
+
+
+@torch.no_grad()
+def assert_predicts_as(llm, oracle):
+    expected = [oracle(torch.tensor([text])).logits[0, -4:] for text in TEXTS]
+    torch.testing.assert_close(llm.logits(TEXTS, last=4), expected, atol=3e-5, rtol=1e-5)
+
+
+def frozen_addresses(model):
+    return {p.data_ptr() for p in model.parameters() if not p.requires_grad}
+
+
+def test_adapters_are_switched_and_swapped_on_one_copy_of_the_weights(peft_adapters, untied_qwen):
+    (first, first_oracle), (second, second_oracle) = peft_adapters
+    llm, plain = litlora.load(first, **EXACT), oracles.transformers_model(untied_qwen)
+    addresses = frozen_addresses(llm.model)
+    assert_predicts_as(llm.base, plain)
+    assert_predicts_as(llm, first_oracle)
+    llm.load_adapter(second)
+    assert_predicts_as(llm, second_oracle)
+    assert frozen_addresses(llm.model) == frozen_addresses(llm.base.model) == addresses
+    llm.load_adapter(None)
+    assert_predicts_as(llm, plain)
+
+
+def test_a_refused_adapter_leaves_the_loaded_one(peft_adapters, tmp_path):
+    (first, oracle), (second, second_oracle) = peft_adapters
+    llm, other = litlora.load(first, **EXACT), shutil.copytree(second, tmp_path / "other")
+    tiny.edit_json(other / "adapter_config.json", base_model_name_or_path="org/another")
+    for path, message in ((other, "trained on org/another"), (tmp_path, "not an adapter")):
+        with pytest.raises(litlora.CheckpointError, match=message):
+            llm.load_adapter(path)
+    assert_predicts_as(llm, oracle)
+    llm.load_adapter(other, check_base=False)
+    assert_predicts_as(llm, second_oracle)
+
+
+def test_an_adapter_runs_on_the_quantised_base_that_it_was_trained_on(small_run, tmp_path):
+    wide = tiny.write_checkpoint(tmp_path / "wide", hidden_size=64, intermediate_size=64, head_dim=16)
+    options = small_run | {"checkpoint_dir": wide, "quantize": "bnb.nf4-dq"}
+    run = litlora.finetune_lora(**options, out_dir=tmp_path / "run")
+    llm, dense = (litlora.load(run.out_dir, quantize=quantize, **EXACT) for quantize in (None, "none"))
+    assert llm.model.blocks[0].qkv.layout is not None and dense.model.blocks[0].qkv.layout is None
+    torch.testing.assert_close(litlora.load(run.out_dir, stream_layers=True, **EXACT).logits(TEXTS), llm.logits(TEXTS))
+    plain = litlora.load(wide, quantize="bnb.nf4-dq", **EXACT)
+    torch.testing.assert_close(llm.base.logits(TEXTS), plain.logits(TEXTS))
+    with pytest.raises(litlora.CheckpointError, match="trained with quantize"):
+        litlora.load(wide, **EXACT).load_adapter(run.out_dir)
+
+
+def test_unloading_frees_the_weights_whoever_still_refers_to_the_model(peft_adapters):
+    with litlora.load(peft_adapters[0][0]) as llm:
+        base, chat = llm.base, llm.chat(max_new_tokens=2)
+        chat.say("Hi")
+        storages = [weakref.ref(p.untyped_storage()) for p in llm.model.parameters()]
+        assert all(storage() is not None for storage in storages)
+    assert all(storage() is None for storage in storages)
+    for use in (llm.generate, base.generate, chat.say):
+        with pytest.raises(litlora.OptionError, match="unloaded"):
+            use("Hi")
+
+
+@pytest.mark.parametrize("options", [{"stream_layers": True}, {"devices": 2}, {"memory_limit": 560_000 / GIB}], ids=str)
+def test_spreading_and_streaming_change_nothing(options, peft_adapters, untied_qwen):
+    folder, oracle = peft_adapters[1]
+    llm = litlora.load(folder, **options, **EXACT)
+    assert not llm.placement.is_whole
+    assert_predicts_as(llm, oracle)
+    assert_predicts_as(llm.base, oracles.transformers_model(untied_qwen))
+    assert together(llm.cached()) == together(litlora.load(folder, **EXACT).cached())
+    for unit, where in llm.placement.places.items():
+        held = [not p.is_meta for p in llm.model.get_submodule(unit).parameters() if not p.requires_grad]
+        assert set(held) == {where.home == "device"}
+
+
+def test_blocks_wait_in_host_memory(peft_adapters):
+    folder, oracle = peft_adapters[1]
+    llm = litlora.load(folder, **EXACT)
+    model, values = llm._empty(llm.source.adapter)
+    placement = place(model, [tiny.CPU], lambda _: 560_000, 30_000, spread=False, stream=False)
+    assert {"host", "files"} <= {where.home for where in placement.places.values()}
+    llm._model = SharedWeights(llm._checkpoint, placement).attach(model, values)
+    assert_predicts_as(llm, oracle)
+
+
+def test_a_70b_model_takes_the_devices_that_it_needs():
+    sizes = {"vocab_size": 128256, "width": 8192, "mlp_width": 28672, "heads": 64, "kv_heads": 8, "head_size": 128}
+    config = GPTConfig(**sizes, context=8192, windows=(None,) * 80, ropes=(None,) * 80, norm_eps=1e-5, tied_head=False)
+    with torch.device("meta"):
+        model = GPT(config, LoRAConfig(), Dtypes.of("bf16-true"))
+    gpus = [torch.device("cuda", index) for index in range(4)]
+
+    def blocks(gib, host=0, devices=gpus, spread=False):
+        placed = place(model, devices, lambda _: gib * GIB, host * GIB, spread, stream=False).places
+        return [placed[f"blocks.{index}"] for index in range(80)]
+
+    assert blocks(140) == [Place(gpus[0])] * 80
+    assert blocks(72) == [Place(gpus[0])] * 39 + [Place(gpus[1])] * 41
+    assert {where.device for where in blocks(140, spread=True)} == set(gpus)
+    homes = [where.home for where in blocks(22, host=64, devices=gpus[:1])]
+    assert homes == ["device"] * 8 + ["host"] * 40 + ["files"] * 32  # A block is 1.59 GiB.
+    with pytest.raises(litlora.OptionError, match=r"needs 4\.\d+ GiB on a device, and there are 2 GiB"):
+        blocks(2, devices=gpus[:1])
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """A replay runs the pass on the captured batch, whose host values are stale just as a real graph's are."""
+    counts = []
+
+    def capture(self, inputs):
+        counts.append(0)
+
+        def replay(_):
+            counts[-1] += 1
+            self._run_pass(inputs)
+
+        return type("Graph", (), {"replay": replay})(), inputs
+
+    monkeypatch.setattr(GraphedPass, "_capture", capture)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    return counts
+
+
+def test_graphed_steps_equal_eager_ones(peft_adapters, replays, small_passes):  # noqa: F811
+    llm = litlora.load(peft_adapters[0][0], **EXACT)
+    assert together(GraphedModel(llm.model)) == together(llm.cached())
+    assert len(replays) == 2 and sum(replays) == 29  # One graph before the cache grew, and one after.
+
+
+def test_a_graph_that_differs_is_dropped(peft_adapters, replays, monkeypatch):
+    monkeypatch.setattr("litlora.batch.Batch.refill", lambda self, source: None)
+    llm = litlora.load(peft_adapters[0][0], **EXACT)
+    with pytest.warns(UserWarning, match="CUDA graph differed"):
+        assert together(GraphedModel(llm.model)) == together(llm.cached())
+    assert replays == [2]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:A CUDA graph")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cuda_graphs": False}, {"stream_layers": True}, {"devices": -1}, {"memory_limit": 560_000 / GIB}],
+    ids=str,
+)
+def test_a_gpu_writes_what_the_cpu_does(options, peft_adapters):
+    folder = peft_adapters[1][0]
+    on_gpu = litlora.load(folder, accelerator="cuda", precision="32-true", **options)
+    assert together(on_gpu.cached()) == together(litlora.load(folder, **EXACT).cached())

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from litlora.batch import Batch
+from litlora.model.cached import CachedModel
+from litlora.model.generate import continue_tokens, generate
+from tests import oracles, tiny
+from tests.model.test_gpt import VARIANTS
+
+PROMPTS = [[5, 80, 13, 200], list(range(40, 59)), [7], list(range(100, 128))]
+LIMITS = [30, 9, 14, 5]
+CASES = {name: VARIANTS[name] for name in ("llama", "mistral window", "qwen3 window", "dynamic")}
+
+
+def transformers_answer(folder, prompt, count):
+    oracle = oracles.transformers_model(folder)  # A new one, as dynamic RoPE remembers the longest text.
+    written = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    return written[0, len(prompt) :].tolist()
+
+
+def together(cached, prompts=PROMPTS, limits=LIMITS):
+    written = list(continue_tokens(cached, prompts, limits, ()))
+    return [[token for row, token in written if row == index] for index in range(len(prompts))]
+
+
+@pytest.fixture
+def small_passes(monkeypatch):
+    """Prompts are read in pieces, and the cache has to grow."""
+    monkeypatch.setattr("litlora.model.cached.PASS_TOKENS", 11)
+    monkeypatch.setattr("litlora.model.cached._CAPACITY_STEP", 2)
+    monkeypatch.setattr("litlora.model.generate.USUAL_ANSWER", 2)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_greedy_generation_equals_transformers(case, tmp_path, small_passes):
+    model_type, settings = CASES[case]
+    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, model_type, **settings))
+    expected = [transformers_answer(tmp_path, *pair) for pair in zip(PROMPTS, LIMITS, strict=True)]
+    assert together(CachedModel(model)) == expected
+    first = expected[0]
+    assert generate(model, PROMPTS[0], 30, stop_ids=()) == first
+    assert generate(model, PROMPTS[0], 30, stop_ids={first[9]}) == first[: first.index(first[9])]
+
+
+@torch.no_grad()
+def test_longrope_turns_the_earlier_keys_anew_at_its_switch(tmp_path, small_passes):
+    """As Transformers does for Phi-3, and as a pass over the whole text does."""
+    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, "llama", **VARIANTS["longrope"][1]))
+    oracle = oracles.transformers_model(tmp_path)
+    for prompt, answer in zip(PROMPTS, together(CachedModel(model)), strict=True):
+        texts = [torch.tensor([prompt + answer[:count]]) for count in range(len(answer))]
+        assert answer == [int(oracle(text).logits[0, -1].argmax()) for text in texts]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("variant", "computed"),
+    [("llama", [10, 12, 1, 27, 5]), ("dynamic", [10, 12, 1, 35, 40]), ("longrope", [10, 12, 1, 35, 5])],
+)
+def test_a_beginning_is_reused_unless_its_keys_would_differ(variant, computed, tmp_path):
+    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, "llama", **VARIANTS[variant][1]))
+    text = list(range(40))
+    prompts = [text[:10], text[:8] + [99] * 12, text[:8], text[:35], text]
+    expected, counts = [model(Batch.continuing(prompt)) for prompt in prompts], []
+    model.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0].tokens)))
+    cached = CachedModel(model)
+    torch.testing.assert_close([cached.read([prompt]) for prompt in prompts], expected, atol=2e-5, rtol=0)
+    assert counts == computed
+
+
+def test_answers_end_with_the_context(tied_llama):
+    model, _ = tiny.load_model(tied_llama)
+    prompts = [[3] * 250, [4] * 255, [5] * 300, [6]]
+    assert list(map(len, together(CachedModel(model), prompts, [10**9, 9, 9, 9]))) == [6, 1, 0, 9]
