@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 from litlora.errors import CheckpointError, DataError, InputError, Interrupted, LitLoRAError, OptionError, TrainingError
 
 if TYPE_CHECKING:
+    from litlora.commands.chat import chat
     from litlora.commands.download import download
+    from litlora.commands.evaluate import evaluate
     from litlora.commands.finetune_lora import finetune_lora
+    from litlora.commands.generate import generate
     from litlora.commands.inspect_data import inspect_data
     from litlora.commands.load import load
     from litlora.commands.plan import plan
@@ -20,8 +23,11 @@ __all__ = [
     "LitLoRAError",
     "OptionError",
     "TrainingError",
+    "chat",
     "download",
+    "evaluate",
     "finetune_lora",
+    "generate",
     "inspect_data",
     "load",
     "plan",

@@ -13,6 +13,7 @@ import litlora
 from litlora.errors import InputError, Interrupted, LitLoRAError
 from litlora.options.command import parse_flags
 from litlora.options.download import DownloadOptions
+from litlora.options.inference import EvaluateOptions, GenerateOptions, TerminalChatOptions
 from litlora.options.litgpt import translate_command
 from litlora.options.run_flags import parse_run_flags
 
@@ -41,6 +42,9 @@ COMMANDS = {
     "inspect_data": Command(
         "Show what a run with the same flags would train on.", json_help="Print every row as JSON."
     ),
+    "generate": Command("Answer a prompt, or a file of them.", GenerateOptions),
+    "chat": Command("Talk to a model.", TerminalChatOptions),
+    "evaluate": Command("Measure a model and its base on a data file or on benchmark tasks.", EvaluateOptions),
 }
 
 
