@@ -12,7 +12,7 @@ from litlora.ops.soft_cap import soft_cap, soft_cap_
 from litlora.ops.triton_support import triton_works
 
 _CPU_CHUNK_BYTES = 24 * 2**20  # Larger blocks come fresh from the kernel each time, and their page faults show.
-_GPU_CHUNK_BYTES = 512 * 2**20
+_GPU_CHUNK_BYTES = 256 * 2**20
 _CPU_SOFTMAX_ROWS, _GPU_SOFTMAX_ROWS = 8, 256  # Of the float32 copy, which on a CPU should stay in cache.
 
 

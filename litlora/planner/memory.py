@@ -15,8 +15,10 @@ from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.tracing import trace_blocks
 
 _TRAINED_COPIES = 4  # The parameter, its gradient and AdamW's two moments
+_MARGIN, _PASSING_MARGIN = 0.01, 0.12  # Of the peak, and again of what comes and goes
+_USABLE_HOST_SHARE = 0.8
 _BATCH_BYTES_PER_TOKEN = 48
-_CUBLAS_BYTES = 64 * 2**20  # A workspace each for the forward and the backward thread, at Hopper's size
+CUBLAS_BYTES = 64 * 2**20  # A workspace each for the forward and the backward thread, at Hopper's size
 # Beyond its tensors, a process grows by the kernels that it loads or generates, and by the gaps in its heap.
 _CPU_KERNEL_BYTES, _CPU_COMPILER_BYTES, _CPU_HEAP_GAPS = 100 * 2**20, 100 * 2**20, 0.1
 
@@ -78,7 +80,8 @@ class MemoryModel:
             tile = math.ceil(tokens / math.ceil(tokens / savers.mlp_tile))
             after = block.attended.most(tokens) + 3 * stream + block.after.most(tile) - block.attended.most(tile)
             forward = min(forward, max(after, block.before.most(tokens)))
-        work = attention + max(after, block.before.most(tokens) + self._attention_work * tokens)
+        attending = block.attending.most(tokens) + self._attention_work * tokens
+        work = attention + max(after, attending, block.before.most(tokens))
         others = kept - (one if recomputed < self.adapted_blocks else 0)  # Than the last block's
         returning = min(savers.offloaded_blocks, 1) * stream
         moments = [
@@ -93,13 +96,22 @@ class MemoryModel:
         buffers += placed.root + self._hardware.used_bytes + self._library_bytes(activations + buffers)
         return Breakdown(*(size / GIB for size in (placed.weights, placed.trained, activations, buffers)))
 
+    def needed_gib(self, placement: Placement, savers: Savers, tokens: int) -> float:
+        """The peak, with room for the allocator's gaps and the prediction's error."""
+        if self.host_bytes(placement, savers, tokens) > _USABLE_HOST_SHARE * self._hardware.host_bytes:
+            return math.inf
+        peak = self.peak(placement, savers, tokens)
+        passing = peak.activations_gib + peak.buffers_gib - self._hardware.used_bytes / GIB
+        return (1 + _MARGIN) * peak.total_gib + _PASSING_MARGIN * passing
+
     def without_gradients(self, tokens: int) -> float:
         return max(self._block.forward.most(tokens), self.head_bytes(tokens))
 
     def head_bytes(self, tokens: int) -> float:
         config, dtype = self._model.config, self._model.dtypes.weights
         rows = min(tokens, chunk_rows(config.vocab_size, dtype, torch.device(self._hardware.device_type)))
-        return rows * config.vocab_size * dtype.itemsize + 3 * self._stream * tokens
+        logits, stream = rows * config.vocab_size * dtype.itemsize, self._stream * tokens
+        return max(logits + 3 * stream, 6 * stream)  # The backward pass scales its gradient in float32.
 
     def host_bytes(self, placement: Placement, savers: Savers, tokens: int) -> int:
         """Torch rounds each piece of pinned memory up to a power of two."""
@@ -115,7 +127,7 @@ class MemoryModel:
 
     def _library_bytes(self, passing: float) -> float:
         if self._hardware.device_type != "cpu":
-            return _CUBLAS_BYTES if self._hardware.device_type == "cuda" else 0
+            return CUBLAS_BYTES if self._hardware.device_type == "cuda" else 0
         return _CPU_KERNEL_BYTES + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
 
     def _place(self, placement: Placement) -> _Placed:

@@ -20,7 +20,6 @@ from litlora.planner.placements import fast_placements, last_resorts
 from litlora.planner.plan import PassSize, Plan
 from litlora.planner.workload import Workload
 
-_USABLE_SHARE = 0.95  # Of the limit. The rest covers the allocator's gaps and the prediction's error.
 # Smaller passes than the first figure cost more time than recomputing does. Larger ones than the second are no faster,
 # and on a CPU they fall out of the cache. Both are doubled where each pass gathers or unpacks every weight again.
 _EFFICIENT_TOKENS, _ENOUGH_TOKENS = {"cpu": 256, "gpu": 1024}, {"cpu": 2048, "gpu": 16384}
@@ -44,42 +43,42 @@ class Planner:
         self._block_flops = 4 * sum(layer.inputs * len(layer.weight) for layer in linear_layers(model.blocks[0]))
         self._compiled = self._worth_compiling() if self._options.compile == "auto" else self._options.compile
         self.memory = MemoryModel(model, hardware, self._compiled, self._longest)
-        self._budget = _USABLE_SHARE * hardware.limit_bytes / GIB
+        self._need = self.memory.needed_gib
+        self._budget = hardware.limit_bytes / GIB
         self._fast = fast_placements(self._options, model, hardware)
         self._leanest = [group[-1] for group in self._fast] + last_resorts(self._options, model, hardware)
         self._resident = [placement for placement in self._leanest if not placement.streamed_blocks]
 
     def needed_gib(self) -> float:
         """The least limit that would do without streaming."""
-        return min(map(self._least_peak, self._resident)) / _USABLE_SHARE
+        return min(map(self._least_need, self._resident))
 
     def fits(self) -> bool:
-        return any(self._least_peak(placement) <= self._budget for placement in self._leanest)
+        return any(self._least_need(placement) <= self._budget for placement in self._leanest)
 
     def plan(self, memory_share: float = 1.0) -> Plan:
         """If nothing fits, the plan that comes closest."""
         budget = memory_share * self._budget
         if self._options.optimize == "memory":
-            least = min(map(self._least_peak, self._resident)) * (1 + _WORTHWHILE_SAVING)
+            least = min(map(self._least_need, self._resident)) * (1 + _WORTHWHILE_SAVING)
             if least <= budget:
-                placement = next(placement for placement in self._resident if self._least_peak(placement) <= least)
+                placement = next(placement for placement in self._resident if self._least_need(placement) <= least)
                 return self._plan(placement, least, self._longest)
         for group in self._fast:
             if costs := {placement: cost for placement in group if (cost := self._cost(placement, budget)) < math.inf}:
                 return self._plan(min(costs, key=costs.__getitem__), budget)
-        fitting = (placement for placement in self._leanest if self._least_peak(placement) <= budget)
-        return self._plan(next(fitting, None) or min(self._leanest, key=self._least_peak), budget)
+        fitting = (placement for placement in self._leanest if self._least_need(placement) <= budget)
+        return self._plan(next(fitting, None) or min(self._leanest, key=self._least_need), budget)
 
     def tighter(self, plan: Plan) -> Plan | None:
         """The same placement with less memory for activations, if there is such a plan."""
-        least, budget = self._least_peak(plan.placement), plan.predicted_peak_gib
-        while budget > least:
-            budget = least + _TIGHTER_SHARE * (budget - least) if budget > 1.01 * least else least
-            tighter = self._plan(plan.placement, budget, plan.micro_batch_tokens, graphs=False)
+        placement, least = plan.placement, self._least_need(plan.placement)
+        budget = max(self._need(placement, size.savers, size.tokens) for size in plan.passes)
+        while budget > 0:  # A budget of 0 gives the smallest passes, each with every saver.
+            budget = least + _TIGHTER_SHARE * (budget - least) if budget > 1.01 * least else 0
+            tighter = self._plan(placement, budget, plan.micro_batch_tokens if budget else 1, graphs=False)
             if tighter.passes != plan.passes:
                 return tighter
-        if plan.micro_batch_tokens > 1:  # One example a pass
-            return self._plan(plan.placement, least, 1, graphs=False)
         return None
 
     def packing(self, plan: Plan) -> Packing:
@@ -93,13 +92,13 @@ class Planner:
         sampled = self.workload.passes(allowed, self.hardware.ranks)
         # Memory is set aside for the largest pass of the first updates. A rare larger update takes one more pass.
         sizes = [self._longest, *(size for update in sampled for size in update)]
-        tokens = max((size for size in sizes if size <= allowed), default=allowed)
+        tokens = max((size for size in sizes if size <= allowed), default=min(sizes))
         passes: list[PassSize] = []
         for size in self._sizes_from(tokens):
             savers = self._least_savers(placement, size, budget)
             if len(passes) > 1 and passes[-1].savers == savers:
                 passes.pop()
-            passes.append(PassSize(size, savers, self._peak(placement, savers, size)))
+            passes.append(PassSize(size, savers, self.memory.peak(placement, savers, size).total_gib))
         worst = max(passes, key=lambda size: size.peak_gib)
         usual_passes = statistics.mean(map(len, sampled))
         rarely_long = sum(max(update) > tokens for update in sampled) <= _RARE_SHARE * len(sampled)
@@ -124,11 +123,6 @@ class Planner:
             tokens = min(self._longest, max(math.ceil(tokens * _LONGER_STEP), 64))
             yield tokens
 
-    def _peak(self, placement: Placement, savers: Savers, tokens: int) -> float:
-        if self.memory.host_bytes(placement, savers, tokens) > _USABLE_SHARE * self.hardware.host_bytes:
-            return math.inf
-        return self.memory.peak(placement, savers, tokens).total_gib
-
     def _ladder(self, placement: Placement, tokens: int) -> list[Savers]:
         """All savers that the options allow, from the cheapest."""
         blocks, asked = self.memory.adapted_blocks, self._options.grad_checkpoint
@@ -146,17 +140,17 @@ class Planner:
 
     def _least_savers(self, placement: Placement, tokens: int, budget: float) -> Savers:
         ladder = self._ladder(placement, tokens)
-        fitting = (savers for savers in ladder if self._peak(placement, savers, tokens) <= budget)
-        return next(fitting, None) or min(ladder, key=lambda savers: self._peak(placement, savers, tokens))
+        fitting = (savers for savers in ladder if self._need(placement, savers, tokens) <= budget)
+        return next(fitting, None) or min(ladder, key=lambda savers: self._need(placement, savers, tokens))
 
-    def _least_peak(self, placement: Placement) -> float:
-        return min(self._peak(placement, savers, self._longest) for savers in self._ladder(placement, self._longest))
+    def _least_need(self, placement: Placement) -> float:
+        return min(self._need(placement, savers, self._longest) for savers in self._ladder(placement, self._longest))
 
     def _most_tokens(self, placement: Placement, recomputing: bool, budget: float) -> int:
         recomputing = recomputing if self._options.grad_checkpoint == "auto" else self._options.grad_checkpoint is True
         savers = Savers(self.memory.adapted_blocks if recomputing or placement.streamed_blocks else 0)
         sizes = range(1, self._scaled(_ENOUGH_TOKENS, placement) + 1)
-        return bisect.bisect(sizes, budget, key=lambda tokens: self._peak(placement, savers, tokens))
+        return bisect.bisect(sizes, budget, key=lambda tokens: self._need(placement, savers, tokens))
 
     def _scaled(self, tokens: dict[str, int], placement: Placement) -> int:
         repeats_work = placement != Placement() or any(layer.layout for layer in linear_layers(self.model.blocks[0]))
@@ -174,7 +168,7 @@ class Planner:
         tokens = self._most_tokens(placement, True, budget)
         if tokens < min(share, self._scaled(_EFFICIENT_TOKENS, placement)):
             return math.inf
-        if self._peak(placement, self._least_savers(placement, self._longest, budget), self._longest) > budget:
+        if self._need(placement, self._least_savers(placement, self._longest, budget), self._longest) > budget:
             return math.inf
         return self.memory.exchanged_bytes(placement, Savers(), math.ceil(share / tokens))
 
@@ -183,9 +177,9 @@ class Planner:
         possible = placement == Placement() and self.hardware.flash_attention and not usual.savers.offloaded_blocks
         if self._options.cuda_graphs == "auto":
             rounded = usual.tokens + _GRAPH_ROUNDING_TOKENS  # Validation can't use the graphs' memory.
-            peak = self._peak(placement, usual.savers, rounded) + self.memory.without_gradients(rounded) / GIB
+            need = self._need(placement, usual.savers, rounded) + self.memory.without_gradients(rounded) / GIB
             launch_bound = usual.tokens * self._block_flops < _BLOCK_FLOPS_THAT_HIDE_LAUNCHES
-            return possible and rarely_long and launch_bound and peak <= budget
+            return possible and rarely_long and launch_bound and need <= budget
         if self._options.cuda_graphs and not possible:
             raise OptionError(
                 "cuda_graphs needs a GPU with flash attention, and a model that is neither sharded nor offloaded. "

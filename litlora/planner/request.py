@@ -57,9 +57,7 @@ class Request:
             return planner
         remedies = list(self._remedies(precision, hardware, planner.workload.longest))
         limited = hardware.limit_bytes == (self.options.memory_limit or 0) * GIB
-        advice = (
-            f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model, or more memory."
-        )
+        advice = f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
         longest = planner.workload.longest
         examples = f"For examples of up to {longest:,} tokens" if longest > 2 else "Whatever the data"
         raise OptionError(

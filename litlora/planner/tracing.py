@@ -54,14 +54,14 @@ class LiveBytes(TorchDispatchMode):
         self.live -= self.sizes.pop(storage)
 
 
-class FusedNorms(TorchFunctionMode):
+class _FusedNorms(TorchFunctionMode):
     """CUDA's norm keeps only its input, where other devices keep a float32 copy."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FusedNorm.apply(args[0]) if function is F.rms_norm else function(*args, **kwargs or {})
+        return FusedNorm.apply(args[0]) if function is F.rms_norm else function(*args, **kwargs or {})
 
 
-class _FusedNorm(torch.autograd.Function):
+class FusedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
@@ -120,6 +120,7 @@ class BlockBytes:
     before: Moments  # Up to the end of attention, in either direction
     after: Moments  # From there on, in either direction
     attended: Moments  # Between the two
+    attending: Moments  # In attention's backward pass
 
 
 _traced: dict[Hashable, BlockBytes] = {}
@@ -136,7 +137,7 @@ def trace_blocks(model: GPT, device_type: str) -> BlockBytes:
 
 
 def _fit(model: GPT, blocks: Collection[nn.Module], device_type: str) -> BlockBytes:
-    with torch.enable_grad(), FusedNorms() if device_type == "cuda" else contextlib.nullcontext():
+    with torch.enable_grad(), _FusedNorms() if device_type == "cuda" else contextlib.nullcontext():
         once, twice = ([_trace(model, block, n * _TRACED_TOKENS) for block in blocks] for n in (1, 2))
 
     def moments(name: str) -> Moments:
@@ -156,6 +157,7 @@ def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
         heads = block.before_attention(x, *turns, keys)
         attended = _Attention.apply(*heads).flatten(1)
         counter.costly.update(tensor.untyped_storage() for tensor in (x, attended, *heads))
+        gradients = sum(tensor.nbytes for tensor in heads)
         del heads
         marks.append(len(counter.timeline))
         attended.register_hook(lambda _: marks.append(len(counter.timeline)))
@@ -173,4 +175,5 @@ def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
         "before": counter.timeline[:first] + counter.timeline[last:],
         "after": counter.timeline[first:last],
         "attended": [counter.timeline[first - 1]],
+        "attending": [counter.timeline[last] + gradients],
     }

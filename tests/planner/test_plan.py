@@ -52,7 +52,7 @@ def test_as_few_blocks_are_recomputed_as_fit(planner):
     chooser = planner(18, lengths=(1000,) * 16)
     chosen = chooser.plan()
     fewer = Savers(chosen.passes[0].savers.recomputed_blocks - 1)
-    assert chooser.memory.peak(chosen.placement, fewer, 1000).total_gib > 0.95 * 18
+    assert chooser.memory.needed_gib(chosen.placement, fewer, 1000) > 18
 
 
 def test_a_rare_long_example_slows_no_other_pass(plan):
@@ -106,7 +106,7 @@ def test_tightening_keeps_the_placement_and_ends_with_one_example_a_pass(planner
         plans.append(tighter)
     peaks = [p.predicted_peak_gib for p in plans]
     assert 3 < len(plans) < 20 and peaks == sorted(peaks, reverse=True) and peaks[1] < 0.9 * peaks[0]
-    assert {p.placement for p in plans} == {plans[0].placement} and plans[-1].micro_batch_tokens == 1
+    assert {p.placement for p in plans} == {plans[0].placement} and plans[-1].micro_batch_tokens == 299
 
 
 def test_auto_compiles_only_a_run_that_repays_it(plan):

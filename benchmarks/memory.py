@@ -1,0 +1,95 @@
+"""One rank's peak memory beside the plan's prediction: `python -m benchmarks.memory`.
+
+With a GPU it is that card's allocator, and other ranks are simulated. Without one, it is a count on fake tensors.
+"""
+
+import argparse
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.model_shapes import config_of
+from benchmarks.simulation import Outcome, simulate
+from benchmarks.speed import publish
+from litlora.checkpoint.files import write_json
+from litlora.data.examples import Examples
+from litlora.options.parsing import parse_options
+from litlora.parallel.devices import release_memory
+from litlora.planner.hardware import GIB
+from litlora.planner.wording import placement_words, savers_words
+
+MISTRAL, LLAMA_70B = "mistralai/Mistral-7B-Instruct-v0.3", "meta-llama/Llama-2-70b-hf"
+LLAMA_8B, LLAMA_1B = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"
+GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": True}}
+NF4, FAST = {"quantize": "nf4"}, {"optimize": "runtime"}
+WIKISQL_ROWS = (160,) * 8  # About the longest rows of that set
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    lengths: tuple[int, ...]  # Of one rank's examples in the update
+    options: dict[str, Any] = field(default_factory=dict)
+    target: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+
+
+CASES = {
+    "Mistral-7B, bf16, 4 ranks, 512 tokens": Case(MISTRAL, (512,), {"devices": 4}, "4.5 GB"),
+    "Llama-2-70B, NF4, 2 ranks, 4,096 tokens": Case(LLAMA_70B, (4096,), NF4 | {"devices": 2}, "22.4 GiB"),
+    "Llama-2-70B, GPTQ, 2 ranks, 4,096 tokens": Case(LLAMA_70B, (4096,), {"devices": 2}, "22.4 GiB", GPTQ),
+    "The same, `optimize runtime` within 21 GiB": Case(
+        LLAMA_70B, (4096,), FAST | {"devices": 2, "memory_limit": 21}, "21 GiB reserved", GPTQ
+    ),
+    "Mistral-7B, bf16, 8 rows of 160 tokens": Case(MISTRAL, WIKISQL_ROWS, {}, "15.5 GB"),
+    "Mistral-7B, NF4, 8 rows of 160 tokens": Case(MISTRAL, WIKISQL_ROWS, NF4, "5.5 GB"),
+    "Llama-3.1-8B, NF4, 2,048 tokens": Case(LLAMA_8B, (2048,), NF4, "6.5 GiB"),
+    "Llama-3.1-8B, NF4, 131,072 tokens": Case(LLAMA_8B, (131072,), NF4, "40 GiB"),
+    "Llama-3.2-1B, 4,096 tokens, `optimize runtime`": Case(LLAMA_1B, (1024,) * 4, FAST),
+    "The same within 5 GiB": Case(LLAMA_1B, (1024,) * 4, FAST | {"memory_limit": 5}),
+    "Llama-3.1-8B, 2 ranks, within 16 GiB": Case(LLAMA_8B, (1024,) * 2, FAST | {"devices": 2, "memory_limit": 16}),
+    "Llama-3.1-8B, one device, within 10 GiB": Case(LLAMA_8B, (1024,), FAST | {"memory_limit": 10}),
+}
+
+
+def run_case(case: Case, on_gpu: bool) -> Outcome:
+    lengths = case.lengths * case.options.get("devices", 1)
+    bounds, tokens = np.cumsum([0, *lengths]), np.random.default_rng(0).integers(256, size=sum(lengths), dtype=np.int32)
+    trained = ~np.isin(np.arange(len(tokens)), bounds)
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), config_of(case.model) | case.config)
+        given = {"optimize": "memory", "train.global_batch_size": len(lengths), "compile": False} | case.options
+        options = parse_options(folder, None, given | {"cuda_graphs": False})[0]
+        return simulate(options, Examples(tokens, trained, bounds, np.arange(len(bounds))), on_gpu)
+
+
+def table_row(name: str, case: Case, outcome: Outcome) -> str:
+    plan, unit = outcome.plan, "GB" if "GB" in case.target else "GiB"
+    predicted, scale = plan.predicted_peak_gib * GIB, {"GB": 1e9, "GiB": GIB}[unit]
+    peak = f"{outcome.peak_bytes / scale:.2f} {unit}"
+    peak += "" if outcome.reserved_bytes is None else f", {outcome.reserved_bytes / scale:.2f} reserved"
+    how = f"{placement_words(plan, case.options.get('devices', 1))}; {savers_words(plan.passes[-1].savers)}"
+    return f"| {name} | {case.target} | {peak} | {predicted / outcome.peak_bytes - 1:+.1%} | {how} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="Run the cases with this in their name.")
+    parser.add_argument("--write", type=Path, help="A Markdown page whose table is replaced.")
+    arguments, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    where = f"{torch.cuda.get_device_name()}, other ranks simulated" if on_gpu else "Counted on fake tensors, no GPU"
+    lines = [f"{where}, torch {torch.__version__}.", ""]
+    lines += ["| Case | Target | Peak per rank | Prediction's error | Plan |", "|---" * 5 + "|"]
+    for name, case in CASES.items():
+        if arguments.only in name:
+            lines.append(table_row(name, case, run_case(case, on_gpu)))
+            release_memory()
+    publish(f"memory {'cuda' if on_gpu else 'fake'}", lines, arguments.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""One rank of a run, with no other ranks and no weights to read. Only its memory means anything."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from litlora.checkpoint.folder import Checkpoint
+from litlora.data.examples import Examples
+from litlora.data.updates import updates
+from litlora.model import offload
+from litlora.ops import log_probs, packed_matmul
+from litlora.options.run import FinetuneOptions
+from litlora.parallel.devices import Devices
+from litlora.parallel.shards import allocate
+from litlora.planner.hardware import GIB, Hardware
+from litlora.planner.memory import CUBLAS_BYTES
+from litlora.planner.plan import Plan
+from litlora.planner.tracing import FusedNorm, LiveBytes
+from litlora.quant.layout import named_layout
+from litlora.train.job import Job
+from litlora.train.memory import allocator_within
+from litlora.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    peak_bytes: int
+    reserved_bytes: int | None  # Only a GPU has an allocator to ask
+
+
+def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outcome:
+    """The first update of rank 0, planned for CUDA. Without a GPU, its tensors are fake and their bytes are counted."""
+    devices, device = Devices("cuda", int(options.devices)), torch.device("cuda:0" if on_gpu else "cpu")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        examples.save(folder / "train")
+        job = Job(options, Checkpoint.open(options.checkpoint_dir), None, devices, folder, folder)
+        precision = options.precision or "bf16-true"
+        hardware = Hardware.described(devices, job.request.empty_model(precision), (options.memory_limit or 80) * GIB)
+        planner = job.request.fitting_planner(precision, hardware)
+        plan, ranks = planner.plan(), stack.enter_context(_lone_rank(devices.count, device))
+        stack.enter_context(mock.patch("litlora.train.trainer.load_frozen", lambda model, *_: allocate(model, device)))
+        stack.enter_context(mock.patch("litlora.train.trainer.initialise_adapters"))
+        counter = stack.enter_context(allocator_within(options.memory_limit, device) if on_gpu else _fake_gpu())
+        trainer, update = Trainer(job, planner, plan, ranks), next(updates(examples, options.train, 0))
+        torch.cuda.reset_peak_memory_stats() if on_gpu else counter.timeline.clear()
+        for next_pass in trainer.micro_batches(update):
+            trainer.eager_pass(next_pass)
+        trainer.optimizer.step(update.trained_tokens, 1e-4)
+        if on_gpu:
+            return Outcome(plan, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+        return Outcome(plan, max(counter.timeline) + CUBLAS_BYTES, None)
+
+
+@contextlib.contextmanager
+def _lone_rank(count: int, device: torch.device) -> Iterator[Any]:
+    dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+    try:
+        fabric, mesh = Fabric(accelerator=device.type, devices=1), dist.init_device_mesh(device.type, (count,))
+        yield SimpleNamespace(fabric=fabric, count=count, index=0, device=device, mesh=lambda _: mesh, sum_=lambda x: x)
+    finally:
+        dist.destroy_process_group()
+
+
+class _DeviceBytes(LiveBytes):
+    """Also counts what the kernels take inside an op, and the storages that FSDP empties and fills."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # It comes back as ops on the local tensors.
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        self.timeline[-1] += _inside(op.name(), args)
+        return result
+
+    def count(self, op: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        super().count(op, inputs, [tensor for tensor in outputs if not tensor.is_meta])
+
+
+def _inside(op: str, args: Any) -> int:
+    if op == "aten::_flash_attention_backward":  # q's gradient in float32, and those of k and v for every head
+        q, k = args[1:3]
+        return 4 * q.numel() + (2 * len(k) * math.prod(q.shape[1:]) * q.itemsize if k.shape[1] < q.shape[1] else 0)
+    if op in ("litlora::forward_product", "litlora::backward_product") and args[4] not in ("exact", "int8", "fp8"):
+        return packed_matmul.workspace_bytes(named_layout(args[4]), len(args[1]), args[0].dtype, "cuda")
+    return 0
+
+
+@contextlib.contextmanager
+def _fake_gpu() -> Iterator[LiveBytes]:
+    """Fake CPU tensors, with the kernels and sizes that CUDA would get."""
+    counter, resize, host_tensor = _DeviceBytes(), torch.UntypedStorage.resize_, offload.host_tensor
+
+    def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+        if id(storage) in counter.sizes:
+            counter.resize(id(storage), size)
+        return resize(storage, size)
+
+    def uncounted(*arguments: Any) -> torch.Tensor:
+        tensor = host_tensor(*arguments)
+        counter.resize(id(tensor.untyped_storage()), 0)
+        return tensor
+
+    with (
+        mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
+        mock.patch.object(offload, "host_tensor", uncounted),
+        mock.patch("litlora.ops.attention.has_flash_attention", return_value=True),
+        mock.patch.object(log_probs, "_CPU_CHUNK_BYTES", log_probs._GPU_CHUNK_BYTES),
+        mock.patch.object(log_probs, "softmax_gradient_", lambda logits, *_: logits[:, 0].float()),
+        mock.patch("torch.nn.functional.rms_norm", lambda x, *_: FusedNorm.apply(x)),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        counter,
+    ):
+        yield counter
