@@ -11,17 +11,19 @@ from typing import Any
 from litlora.commands.inputs import read_inputs
 from litlora.data.examples import Examples
 from litlora.data.python_rows import write_rows
-from litlora.errors import OptionError
+from litlora.errors import InputError, OptionError
 from litlora.options.data import DataOptions
 from litlora.options.parsing import PathLike, parse_options
 from litlora.options.run import FinetuneOptions
-from litlora.parallel.devices import Devices, release_memory
-from litlora.parallel.launch import Report, launch
+from litlora.parallel.devices import Devices
+from litlora.parallel.launch import Report
+from litlora.resume import atomic
+from litlora.resume.identity import Identity
+from litlora.resume.runs import Claim, claim_out_dir
+from litlora.train.attempts import run_to_the_end
 from litlora.train.console import Console
-from litlora.train.job import Job
+from litlora.train.job import Job, save_examples
 from litlora.train.result import Result
-from litlora.train.run import run
-from litlora.train.saving import claim_out_dir
 
 
 def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, **options: Any) -> Result:
@@ -35,13 +37,7 @@ def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | 
     """
     settings, rows = parse_options(checkpoint_dir, config, options)
     with contextlib.closing(Console()) as console, prepared_job(settings, rows, console) as job:
-        if job.devices.count == 1 or job.devices.launcher:
-            try:
-                return run(job, console)
-            finally:
-                release_memory()
-        release_memory()
-        return launch(run, job, job.devices.count, job.devices.type, console)
+        return run_to_the_end(job, console)
 
 
 @contextlib.contextmanager
@@ -49,32 +45,51 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
     devices = Devices.choose(options.accelerator, options.devices, options.num_nodes)
     inputs = read_inputs(options, rows, devices)
     data, notes = inputs.data, list(inputs.data.notes)
-    _require_sample(options, data.val)
+    _require_validation(options, data.val)
     checkpoint = inputs.weights()
     if devices.ranks == 1 and options.wrap_policy not in ("auto", "none"):
         notes.append(f"One device holds the whole model, so wrap_policy {options.wrap_policy} has nothing to shard.")
 
-    out_dir = wanted = Path(options.out_dir).expanduser().resolve()
-    options = replace(options, checkpoint_dir=checkpoint.source.name, data=_anchored(options.data), access_token=None)
-    if devices.leads:
-        out_dir = claim_out_dir(wanted)
-        if out_dir != wanted:
-            notes.append(f"{wanted} holds a run already, so this one goes to {out_dir}")
-        if rows is not None:  # So that the run's recipe has a file to name.
-            write_rows(rows, out_dir / "data.jsonl")
-            options = replace(options, data=replace(options.data, path=str(out_dir / "data.jsonl")))
-        report("\n".join(notes))
-
-    with tempfile.TemporaryDirectory(prefix="litlora-") as folder:
-        data.train.save(Path(folder, "train"))
-        if data.val is not None:
-            data.val.save(Path(folder, "val"))
-        job = Job(options, checkpoint, data.tokenizer, devices, out_dir, Path(folder))
+    out_dir, resume = Path(options.out_dir).expanduser().resolve(), options.resume
+    settled = {"checkpoint_dir": checkpoint.source.name, "data": _anchored(options.data), "access_token": None}
+    options = replace(options, **settled, resume=False)  # The recipe that is saved repeats the run.
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="litlora-")))
+        save_examples(folder, data)
+        identity = Identity.of(options, checkpoint, data.train, data.val)
+        job = Job(options, checkpoint, data.tokenizer, devices, out_dir, folder, identity)
         del inputs, data  # From here on the tokens are mapped from disk.
+        if devices.leads:
+            try:
+                claim = stack.enter_context(claim_out_dir(out_dir, identity, resume))
+                job = _in_its_folder(job, claim, rows)
+                report("\n".join([*notes, *claim.notes]))
+            except InputError as refusal:  # Under a launcher, the other ranks must hear of it, or they would wait.
+                job = replace(job, foregone=refusal)
         yield job
 
 
-def _require_sample(options: FinetuneOptions, val: Examples | None) -> None:
+def _in_its_folder(job: Job, claim: Claim, rows: object | None) -> Job:
+    if claim.finished:
+        return replace(job, foregone=Result.read(claim.folder))
+    options = job.options
+    if rows is not None:  # So that the run's recipe has a file to name.
+        path = claim.folder / "data.jsonl"
+        try:
+            write_rows(rows, atomic.partial_of(path))
+            atomic.publish(path)
+        except OSError as error:
+            raise OptionError(f"Can't write {path}: {error.strerror}. Choose another out_dir.") from None
+        options = replace(options, data=replace(options.data, path=str(path)))
+    return replace(job, options=options, out_dir=claim.folder, state=claim.state)
+
+
+def _require_validation(options: FinetuneOptions, val: Examples | None) -> None:
+    if options.eval.patience and val is None:
+        raise OptionError(
+            "eval.patience stops a run by its validation loss, but there is no validation data. "
+            "Give data.val_path, or hold out rows with data.val_split_fraction."
+        )
     index, count = options.eval.evaluate_example, 0 if val is None else len(val.lengths)
     if options.eval.max_new_tokens and (index if isinstance(index, int) else 0) >= count:
         raise OptionError(

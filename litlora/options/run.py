@@ -37,7 +37,7 @@ class TrainOptions:
     max_steps: int | None = None
     """Stop after this many updates."""
     max_time: float | None = None
-    """Stop and save after this many seconds of training."""
+    """Stop and save after this many seconds of training. A resumed run gets as many again."""
     max_seq_length: int | None = None
     """The most tokens in one example. Unset, the model's context."""
     lr_warmup_steps: int | None = None
@@ -47,13 +47,17 @@ class TrainOptions:
     max_norm: float | None = 1.0
     """Clip the gradient to this norm. null turns clipping off."""
     save_interval: int | None = None
-    """Updates between saved adapters. Unset, one every 10 minutes."""
+    """Updates between checkpoints. Unset, one every 10 minutes."""
+    keep_checkpoints: int | None = None
+    """Keep this many of the newest checkpoints, and the best. Unset, 3, and the adapters of `save_interval` too."""
+    hang_timeout: float | None = 600.0
+    """End a run of several ranks when none has moved for this many seconds. null waits."""
     log_interval: int | None = None
     """Forward passes between log lines, which come at the end of an update. Unset, at most one a second."""
 
     def __post_init__(self) -> None:
         counts = ("global_batch_size", "micro_batch_size", "epochs", "max_steps", "save_interval", "log_interval")
-        for name in (*counts, "max_time", "max_norm"):
+        for name in (*counts, "keep_checkpoints", "hang_timeout", "max_time", "max_norm"):
             _require_positive(f"train.{name}", getattr(self, name))
         _require("train.max_seq_length", self.max_seq_length, 2)
         _require("train.lr_warmup_steps", self.lr_warmup_steps, 0)
@@ -66,8 +70,10 @@ class EvalOptions:
 
     interval: int | None = None
     """Updates between validations. Unset, a tenth of the run."""
-    max_iters: int = 100
-    """Validations during training read at most this many global batches. The first and the last read all rows."""
+    max_iters: int | None = None
+    """Validations during training read at most this many global batches. Unset, what fits a tenth of the run."""
+    patience: int | None = None
+    """Stop early after this many validations without a better loss, and keep the best adapter. Unset, never."""
     initial_validation: bool = True
     """Validate before the first update."""
     final_validation: bool = True
@@ -80,6 +86,7 @@ class EvalOptions:
     def __post_init__(self) -> None:
         _require_positive("eval.interval", self.interval)
         _require_positive("eval.max_iters", self.max_iters)
+        _require_positive("eval.patience", self.patience)
         _require("eval.max_new_tokens", self.max_new_tokens, 0)
         if isinstance(self.evaluate_example, int):
             _require("eval.evaluate_example", self.evaluate_example, 0)
@@ -111,6 +118,8 @@ class FinetuneOptions:
     """The model: a Hugging Face folder, a hub id, or `checkpoints/org/name`, which is downloaded there if absent."""
     out_dir: str = "out/finetune/lora"
     """Where the run is written. If it holds a run already, the new one goes to a numbered sibling."""
+    resume: bool = False
+    """Continue the newest run of `out_dir` from its last checkpoint, or start one if there is none."""
     accelerator: Accelerator = "auto"
     """`auto` tries CUDA, then Apple's MPS, then the CPU."""
     devices: int | Literal["auto"] = 1

@@ -12,13 +12,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
 import torch
 
-from litlora.errors import TrainingError
+from litlora.errors import Interrupted, TrainingError
+from litlora.parallel.signals import StopRequest
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -30,7 +31,7 @@ def launch(
 ) -> Outcome:
     """Call `function(job, report)` on each rank of a new process group, and return rank 0's outcome.
 
-    The first rank to fail ends them all, and its error is raised here.
+    The first rank to fail ends them all, and its error is raised here. A signal to stop is passed on to the ranks.
     """
     processes: dict[Connection, subprocess.Popen[bytes]] = {}
     with tempfile.TemporaryDirectory(prefix="litlora-") as meeting_place:
@@ -45,10 +46,11 @@ def launch(
                         env=_environment(rank, ranks),
                         start_new_session=True,  # So that Ctrl-C reaches only us, and we can end its children too.
                     )
-            for connection in processes:
-                with contextlib.suppress(ConnectionError):  # A rank that is dead already is reported below.
-                    connection.send((function, job, device_type, meeting_place))
-            return _supervise(processes, report)
+            with StopRequest(lambda: _ask_to_stop(processes.values())) as stop:
+                for connection in processes:
+                    with contextlib.suppress(ConnectionError):  # A rank that is dead already is reported below.
+                        connection.send((function, job, device_type, meeting_place))
+                return _supervise(processes, stop, report)
         finally:
             for connection, process in processes.items():
                 with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a zombie.
@@ -56,6 +58,12 @@ def launch(
                 connection.close()
             for process in processes.values():
                 process.wait()
+
+
+def _ask_to_stop(processes: Iterable["subprocess.Popen[bytes]"]) -> None:
+    """Ranks that are training save first. Those that are still loading just die, with nothing to lose."""
+    for process in processes:
+        process.terminate()
 
 
 def _environment(rank: int, ranks: int) -> dict[str, str]:
@@ -74,15 +82,17 @@ def _environment(rank: int, ranks: int) -> dict[str, str]:
     }
 
 
-def _supervise(processes: dict[Connection, "subprocess.Popen[bytes]"], report: Report) -> Any:
+def _supervise(processes: dict[Connection, "subprocess.Popen[bytes]"], stop: StopRequest, report: Report) -> Any:
     ranks = {connection: rank for rank, connection in enumerate(processes)}
     outcomes: dict[int, Any] = {}
     while len(outcomes) < len(ranks):
         # Read all that is ready before acting on it: a death is the cause of the errors that come with it.
         ready = [connection for connection in wait(list(ranks)) if isinstance(connection, Connection)]
-        messages = [(ranks[c], *_receive(c, ranks[c], processes[c])) for c in ready]
+        messages = [(ranks[c], *_receive(c, ranks[c], processes[c], stop)) for c in ready]
         for rank, kind, content in messages:
-            if kind == "error":
+            if isinstance(content, Interrupted):
+                raise Interrupted(content.message, stop.signal or content.signal)
+            if isinstance(content, Exception):  # Raised, or reported by the watchdog of a rank that is stuck.
                 raise content
             if kind == "outcome":
                 outcomes[rank] = content
@@ -91,11 +101,15 @@ def _supervise(processes: dict[Connection, "subprocess.Popen[bytes]"], report: R
     return outcomes[0]
 
 
-def _receive(connection: Connection, rank: int, process: "subprocess.Popen[bytes]") -> tuple[str, Any]:
+def _receive(
+    connection: Connection, rank: int, process: "subprocess.Popen[bytes]", stop: StopRequest
+) -> tuple[str, Any]:
     try:
         return connection.recv()
     except (EOFError, ConnectionError):
         status = process.wait()
+    if stop.signal and status == -signal.SIGTERM:
+        raise Interrupted("Interrupted while no update was under way.", stop.signal)
     cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     hint = " That often means that the machine ran out of memory." if status == -signal.SIGKILL else ""
     raise TrainingError(f"Rank {rank} {cause}, so the run was ended.{hint}")

@@ -11,27 +11,35 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from litlora.errors import LitLoRAError, TrainingError
+from litlora.errors import Interrupted, LitLoRAError, TrainingError
 
 
 def main(connection: Connection) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     lifeline = threading.Thread(target=_end_with_caller, args=(connection,))
+    sending = threading.Lock()  # The watchdog reports from its own thread.
+
+    def send(kind: str, content: object) -> None:
+        with sending, contextlib.suppress(ConnectionError):  # If the caller is gone, the lifeline ends us.
+            connection.send((kind, content))
+
     try:
-        function, job, device_type, meeting_place = connection.recv()
-        lifeline.start()
+        try:
+            function, job, device_type, meeting_place = connection.recv()
+        finally:
+            lifeline.start()
         device = torch.device("cuda", rank) if device_type == "cuda" else None
         store = dist.FileStore(os.path.join(meeting_place, "store"), ranks)
         backend = dist.get_default_backend_for_device(device_type)
         dist.init_process_group(backend, rank=rank, world_size=ranks, store=store, device_id=device)
-        message = ("outcome", function(job, lambda event: connection.send(("report", event))))
-    except LitLoRAError as error:
+        message = ("outcome", function(job, lambda event: send("report", event)))
+    except (LitLoRAError, Interrupted) as error:
         message = ("error", error)
     except Exception as error:
         summary = f"Rank {rank} failed with {type(error).__name__}: {error}"
         message = ("error", TrainingError(f"{summary}\n\n{traceback.format_exc().rstrip()}"))
     sys.stdout.flush()
-    connection.send(message)
+    send(*message)
     # Stay until the caller ends us. Leaving now would break the others' connections and bury the cause in their errors.
     lifeline.join()
 

@@ -1,9 +1,17 @@
 """Showing a run's events in the caller's terminal or notebook."""
 
+import errno
 import sys
+import time
 from dataclasses import dataclass
 
 from tqdm import tqdm
+
+from litlora.errors import TrainingError
+
+_QUIET_SECONDS = 15  # In a log, a task that takes longer than this shows that it is alive.
+# A closed terminal or a full disk under the log must not end a run before it has saved.
+_OUTPUT_IS_GONE = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True)
@@ -12,22 +20,69 @@ class Position:
     steps: int
 
 
+@dataclass(frozen=True)
+class Working:
+    """How far a task between updates has got. It ends when `done` reaches `total`."""
+
+    label: str
+    done: int
+    total: int
+    unit: str
+
+
 class Console:
     """Prints lines. Where someone is watching, positions move a bar with the time left."""
 
     def __init__(self) -> None:
+        self._watched = sys.stdout.isatty() or "ipykernel" in sys.modules
         self._bar: tqdm | None = None
+        self._task: tqdm | None = None
+        self._task_shown = 0.0
 
-    def __call__(self, event: str | Position) -> None:
-        if isinstance(event, str):
-            with tqdm.external_write_mode():
-                print(event, flush=True)
-            return
-        if self._bar is None:
-            watched = sys.stdout.isatty() or "ipykernel" in sys.modules
-            self._bar = tqdm(total=event.steps, unit="step", leave=False, file=sys.stdout, disable=not watched)
-        self._bar.update(event.step - self._bar.n)
+    def __call__(self, event: str | Position | Working | TrainingError) -> None:
+        try:
+            if isinstance(event, Position):
+                self._move(event)
+            elif isinstance(event, Working):
+                self._work(event)
+            elif isinstance(event, TrainingError):  # Of a process that can't raise it any more
+                print(f"Error: {event}", file=sys.stderr, flush=True)
+            else:
+                with tqdm.external_write_mode():
+                    print(event, flush=True)
+        except OSError as error:
+            if error.errno not in _OUTPUT_IS_GONE:
+                raise
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        for bar in (self._task, self._bar):
+            if bar is not None:
+                bar.close()
+
+    def _move(self, position: Position) -> None:
+        if self._bar is None:
+            self._bar = self._open_bar(None, position.step, position.steps, "step")
+        self._bar.update(position.step - self._bar.n)
+
+    def _work(self, task: Working) -> None:
+        if self._task is None:
+            self._task, self._task_shown = self._open_bar(task.label, 0, task.total, task.unit), time.monotonic()
+        self._task.update(task.done - self._task.n)
+        if task.done >= task.total:
+            self._task.close()
+            self._task = None
+        elif not self._watched and time.monotonic() - self._task_shown >= _QUIET_SECONDS:
+            self._task_shown = time.monotonic()
+            self(f"{task.label} | {task.done / task.total:.0%}")
+
+    def _open_bar(self, label: str | None, done: int, total: int, unit: str) -> tqdm:
+        return tqdm(
+            desc=label,
+            initial=done,
+            total=total,
+            unit=unit,
+            unit_scale=unit == "B",
+            leave=False,
+            file=sys.stdout,
+            disable=not self._watched,
+        )

@@ -1,15 +1,25 @@
 """Everything that was settled before the ranks started."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.examples import Examples
+from litlora.data.prepare import PreparedData
+from litlora.errors import InputError, OptionError
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.devices import Devices
 from litlora.planner.request import Request
+from litlora.resume.identity import Identity
+from litlora.resume.state import State
+from litlora.train.result import Result
+
+_ROW_NUMBERS, _NAMED_ROWS = "row_numbers.npy", 32
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,11 @@ class Job:
     devices: Devices
     out_dir: Path
     examples_dir: Path  # Holds `train` and perhaps `val`, which the ranks map instead of each getting a copy
-    memory_share: float = 1.0  # Of the memory, to plan with. Less after running out
+    identity: Identity
+    state: State | None = None  # The checkpoint to continue from
+    foregone: Result | InputError | None = None  # What rank 0 found in out_dir leaves nothing to run.
+    restarts: int = 0  # After running out of memory
+    memory_share: float = 1.0  # Of the memory, to plan with. Less after each restart
 
     @cached_property
     def train(self) -> Examples:
@@ -33,3 +47,29 @@ class Job:
     @property
     def request(self) -> Request:
         return Request(self.options, self.checkpoint, self.train, self.val)
+
+    def foregone_result(self) -> Result:
+        assert self.foregone is not None
+        if isinstance(self.foregone, InputError):
+            raise self.foregone
+        return self.foregone
+
+    def name_rows(self, examples: Sequence[int]) -> str:
+        """Training examples, by the numbers that `inspect_data` gives their rows."""
+        rows = np.searchsorted(self.train.row_bounds, examples, side="right") - 1
+        numbers = np.unique(np.load(self.examples_dir / _ROW_NUMBERS, mmap_mode="r")[rows]).tolist()
+        more = f" and {len(numbers) - _NAMED_ROWS} more" if len(numbers) > _NAMED_ROWS else ""
+        return f"row{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_NAMED_ROWS]))}{more}"
+
+
+def save_examples(folder: Path, data: PreparedData) -> None:
+    """Fill a job's `examples_dir`."""
+    try:
+        data.train.save(folder / "train")
+        np.save(folder / _ROW_NUMBERS, data.traced_train.row_numbers)
+        if data.val is not None:
+            data.val.save(folder / "val")
+    except OSError as error:
+        raise OptionError(
+            f"Can't keep the tokens in {folder}: {error.strerror or error}. Point TMPDIR at a disk with room."
+        ) from None

@@ -1,9 +1,11 @@
-"""The record of a run as it goes: its clock, its log lines and the logger's rows."""
+"""The record of a run as it goes: its clock, its history, its log lines and the logger's rows."""
 
+import contextlib
 import math
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from lightning.fabric.loggers import CSVLogger
@@ -11,57 +13,113 @@ from torch import Tensor
 
 from litlora.data.updates import Update, count_updates
 from litlora.parallel.launch import Report
-from litlora.parallel.ranks import Ranks
 from litlora.planner.hardware import GIB
+from litlora.resume.state import Row
 from litlora.train.console import Position
-from litlora.train.job import Job
+from litlora.train.health import Health
 from litlora.train.memory import peak_bytes
-from litlora.train.result import Validation
+from litlora.train.result import Seconds, Validation
+from litlora.train.timing import Stopwatch, watch_waits
+from litlora.train.trainer import Trainer
+from litlora.train.writer import cannot_write
 
 _LINE_SECONDS = 1.0
 
 
-class Progress:
-    """Losses stay on the device until a line is due, because reading one makes the host wait."""
+class Mark(NamedTuple):
+    seconds: float
+    steps: int
+    iterations: int
+    tokens: int
+    data_seconds: float
+    wait_seconds: float
 
-    def __init__(self, job: Job, ranks: Ranks, report: Report) -> None:
-        self.steps = count_updates(job.train, job.options.train)
-        self.step = self.iterations = self.tokens = self.trained_tokens = self.skipped_steps = 0
-        self.train_loss: list[float] = []
+    def since(self, earlier: "Mark") -> "Mark":
+        return Mark(*(now - then for now, then in zip(self, earlier, strict=True)))  # type: ignore[arg-type]
+
+
+class Progress:
+    """Losses stay on the device until a line is due, because reading one makes the host wait.
+
+    `history` has a row per update and per validation, from step 0 even in a resumed run. The logger gets the same.
+    """
+
+    def __init__(self, trainer: Trainer, earlier: list[Row], report: Report) -> None:
+        self._job, self._device, self._report = trainer.job, trainer.ranks.device, report
+        self.steps = count_updates(self._job.train, self._job.options.train)
+        self.history: list[Row] = []
         self.validations: list[Validation] = []
-        self._ranks, self._report, self._log_interval = ranks, report, job.options.train.log_interval
-        self._logger = CSVLogger(job.out_dir / "logs", name="csv") if ranks.index == 0 else None
-        self._unread: list[tuple[dict[str, float], Tensor]] = []
-        self._read = (0.0, 0, 0)  # Seconds, iterations and tokens when losses were last read
-        self._line = (0.0, 0, 0)  # And at the last line
-        self._began = time.perf_counter()
-        report(Position(0, self.steps))
+        self.health = Health(trainer.model.config.vocab_size, trainer.model.dtypes.weights == torch.float16)
+        self.skipped_steps, self.save_seconds = 0, 0.0
+        self._logger = self._open_logger() if trainer.ranks.index == 0 else None
+        self._add(earlier)
+        last = self.updates[-1] if self.updates else {}
+        counts = (int(last.get(name, 0)) for name in ("step", "iter", "tokens", "trained_tokens"))
+        self.step, self.iterations, self.tokens, self.trained_tokens = counts
+        self.earlier_seconds = last.get("train_seconds", 0.0)
+
+        self.preparing, self.waiting = Stopwatch(), watch_waits(trainer.model, self._device, trainer.ranks.count)
+        self._first_step, self._paused_waits = self.step + 1, 0.0
+        self._unread: list[tuple[Update, Row, Tensor]] = []
+        self._began = time.perf_counter() - self.earlier_seconds
+        self._paused_at: float | None = None
+        self._read = self._line = self._now()._replace(seconds=self.earlier_seconds)
+        report(Position(self.step, self.steps))
 
     @property
     def seconds(self) -> float:
         """Spent on updates."""
-        return time.perf_counter() - self._began
+        return (self._paused_at or time.perf_counter()) - self._began
 
-    @contextmanager
+    @property
+    def wait_seconds(self) -> float:
+        return self.waiting.seconds - self._paused_waits
+
+    @property
+    def updates(self) -> list[Row]:
+        return [row for row in self.history if "loss" in row]
+
+    @property
+    def is_validated(self) -> bool:
+        return bool(self.validations) and self.validations[-1].step == self.step
+
+    @property
+    def is_at_best(self) -> bool:
+        losses = self.comparable_val_losses() if self.is_validated else {}
+        return min(losses, key=losses.__getitem__, default=None) == self.step
+
+    def comparable_val_losses(self) -> dict[int, float]:
+        """By step, of the validations after an update that read the same rows as the latest."""
+        alike = (found for found in self.validations if found.step and found.rows == self.validations[-1].rows)
+        return {found.step: math.inf if math.isnan(found.loss) else found.loss for found in alike}
+
+    def seconds_by_activity(self) -> Seconds:
+        columns = ("data_time", "compute_time", "wait_time", "val_time")
+        return Seconds(*(sum(row.get(column, 0.0) for row in self.history) for column in columns), self.save_seconds)
+
+    @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        if self._paused_at is not None:
+            yield
+            return
         self.read_losses()
-        seconds = self.seconds
+        self._paused_at, waited = time.perf_counter(), self.waiting.seconds
         yield
-        self._began = time.perf_counter() - seconds
+        self._paused_waits += self.waiting.seconds - waited
+        self._began, self._paused_at = self._began + time.perf_counter() - self._paused_at, None
 
     def record(self, update: Update, passes: int, learning_rate: float, outcome: Tensor) -> None:
         self.step, self.iterations = update.step, self.iterations + passes
         self.tokens, self.trained_tokens = self.tokens + update.tokens, self.trained_tokens + update.trained_tokens
-        row = {"step": self.step, "epoch": update.epoch, "iter": self.iterations, "tokens": self.tokens}
-        self._unread.append(({**row, "learning_rate": learning_rate}, outcome))
+        row = {"step": self.step, "epoch": update.epoch, "iter": self.iterations, "learning_rate": learning_rate}
+        self._unread.append((update, row | {"tokens": self.tokens, "trained_tokens": self.trained_tokens}, outcome))
         if self._line_is_due():
             self.read_losses()
-            self._print_line(update.epoch, learning_rate)
+            self._print_line(self.history[-1])
 
-    def record_validation(self, loss: float, seconds: float) -> None:
-        self.validations.append(Validation(self.step, loss))
+    def record_validation(self, loss: float, rows: int, seconds: float) -> None:
         perplexity = torch.tensor(loss).exp().item()
-        self._log({"step": self.step, "val_loss": loss, "val_ppl": perplexity})
+        self._add([{"step": self.step, "val_loss": loss, "val_ppl": perplexity, "val_rows": rows, "val_time": seconds}])
         self._report(
             f"Validation | step {self.step} | val loss: {loss:.3f} | val ppl: {perplexity:.3f} | "
             f"val time: {seconds * 1e3:.2f} ms"
@@ -70,50 +128,69 @@ class Progress:
     def read_losses(self) -> None:
         if not self._unread:
             return
-        outcomes = torch.stack([outcome for _, outcome in self._unread]).tolist()
-        self._read, (iteration_time, speed) = self._now(), self._rates_since(self._read)
-        timing = {"iter_time": iteration_time, "tokens_per_second": speed}
-        self._unread[-1][0]["train_seconds"] = self._read[0]  # The device is known to have finished only this update.
-        for (row, _), (loss, norm) in zip(self._unread, outcomes, strict=True):
-            self.train_loss.append(loss)
-            self._log({**row, "loss": loss, "grad_norm": norm, **timing})
+        outcomes = torch.stack([outcome for _, _, outcome in self._unread]).tolist()
+        now = self._now()
+        span, self._read = now.since(self._read), now
+        timing = {
+            "iter_time": span.seconds / span.iterations,
+            "tokens_per_second": span.tokens / span.seconds,
+            "data_time": span.data_seconds / span.steps,
+            "compute_time": max(0.0, span.seconds - span.data_seconds - span.wait_seconds) / span.steps,
+            "wait_time": span.wait_seconds / span.steps,
+        }
+        self._unread[-1][1]["train_seconds"] = now.seconds  # The device is known to have finished only this update.
+        for (update, row, _), (loss, norm) in zip(self._unread, outcomes, strict=True):
+            row |= {"loss": loss, "grad_norm": norm, **timing}
             if not math.isfinite(norm):
-                self.skipped_steps += 1
-                self._report(f"Step {row['step']} changed nothing, because its gradient was not finite.")
+                rows = self._job.name_rows(update.examples)
+                self._report(f"Step {update.step} changed nothing, because its gradient was not finite. It had {rows}.")
+        self._add([row for _, row, _ in self._unread])
         self._unread.clear()
-        if self._logger is not None:
-            self._logger.save()
         self._report(Position(self.step, self.steps))
 
     def close(self) -> None:
         if self._logger is not None:
-            self._logger.finalize("success")
+            with contextlib.suppress(OSError):  # Rows are written as they come, so this has been raised already.
+                self._logger.finalize("success")
+
+    def _open_logger(self) -> CSVLogger:
+        # A resumed run writes its history anew, without the updates that came after its checkpoint.
+        shutil.rmtree(self._job.out_dir / "logs" / "csv", ignore_errors=True)
+        return CSVLogger(self._job.out_dir / "logs", name="csv")
+
+    def _add(self, rows: list[Row]) -> None:
+        self.history += rows
+        for row in rows:
+            if "loss" in row:
+                self.health.add(row["loss"], row["grad_norm"])
+                self.skipped_steps += not math.isfinite(row["grad_norm"])
+            else:
+                self.validations.append(Validation(int(row["step"]), row["val_loss"], int(row["val_rows"])))
+        if self._logger is not None:
+            try:
+                for row in rows:
+                    self._logger.log_metrics({**row}, step=int(row["step"]))
+                self._logger.save()
+            except OSError as error:
+                raise cannot_write(self._job.out_dir / "logs", error) from None
 
     def _line_is_due(self) -> bool:
-        seconds, iterations, _ = self._line
-        if self.step in (1, self.steps):
+        interval = self._job.options.train.log_interval
+        if self.step in (self._first_step, self.steps):
             return True
-        if self._log_interval is None:
-            return self.seconds - seconds >= _LINE_SECONDS
-        return self.iterations // self._log_interval > iterations // self._log_interval
+        if interval is None:
+            return self.seconds - self._line.seconds >= _LINE_SECONDS
+        return self.iterations // interval > self._line.iterations // interval
 
-    def _print_line(self, epoch: int, learning_rate: float) -> None:
-        self._line, (iteration_time, speed) = self._now(), self._rates_since(self._line)
+    def _print_line(self, row: Row) -> None:
+        span, self._line = self._read.since(self._line), self._read
         val = f"{self.validations[-1].loss:.3f}" if self.validations else "n/a"
         self._report(
-            f"Epoch {epoch} | iter {self.iterations} step {self.step}/{self.steps} | "
-            f"loss train: {self.train_loss[-1]:.3f}, val: {val} | lr {learning_rate:.1e} | "
-            f"iter time: {iteration_time * 1e3:.2f} ms | {speed:,.0f} tok/s | "
-            f"peak {peak_bytes(self._ranks.device) / GIB:.2f} GiB (step)"
+            f"Epoch {row['epoch']} | iter {self.iterations} step {self.step}/{self.steps} | "
+            f"loss train: {row['loss']:.3f}, val: {val} | lr {row['learning_rate']:.1e} | "
+            f"iter time: {span.seconds / span.iterations * 1e3:.2f} ms | {span.tokens / span.seconds:,.0f} tok/s | "
+            f"peak {peak_bytes(self._device) / GIB:.2f} GiB (step)"
         )
 
-    def _now(self) -> tuple[float, int, int]:
-        return self.seconds, self.iterations, self.tokens
-
-    def _rates_since(self, then: tuple[float, int, int]) -> tuple[float, float]:
-        seconds, iterations, tokens = (now - before for now, before in zip(self._now(), then, strict=True))
-        return seconds / iterations, tokens / seconds
-
-    def _log(self, row: dict[str, float]) -> None:
-        if self._logger is not None:
-            self._logger.log_metrics({**row}, step=int(row["step"]))
+    def _now(self) -> Mark:
+        return Mark(self.seconds, self.step, self.iterations, self.tokens, self.preparing.seconds, self.wait_seconds)

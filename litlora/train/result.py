@@ -1,18 +1,36 @@
 """What a run returns, and keeps as `summary.json`."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
-from litlora.checkpoint.files import write_json
+from litlora.checkpoint.files import read_json
+from litlora.errors import CheckpointError
 from litlora.planner.plan import Plan
+from litlora.resume import atomic
 from litlora.train.memory import RankMemory
+
+Ending = Literal["complete", "early", "max_time"]
 
 
 @dataclass(frozen=True)
 class Validation:
     step: int
     loss: float
+    rows: int  # Losses over the same number of rows are over the same rows.
+
+
+@dataclass(frozen=True)
+class Seconds:
+    """Of rank 0. The first three make up `train_seconds`."""
+
+    data: float
+    compute: float
+    waiting: float  # For other ranks
+    validation: float
+    saving: float  # For which checkpoints stalled training, since the run was last started
 
 
 @dataclass(frozen=True)
@@ -20,18 +38,51 @@ class Result:
     out_dir: Path
     adapter_dir: Path
     steps: int
+    ending: Ending
+    adapter_step: int  # The last, or the best after an early stop
     skipped_steps: int  # Updates whose gradient was not finite, and which changed nothing
     train_loss: list[float] = field(repr=False)  # One token-weighted mean per update
-    val_loss: float | None  # After the last update, over all validation rows
+    val_loss: float | None  # Of the final adapter, over all validation rows
     validations: list[Validation] = field(repr=False)
     tokens: int
     trained_tokens: int
     train_seconds: float  # Without loading, validating and saving
     tokens_per_second: float
+    seconds: Seconds
     plan: Plan
     ranks: list[RankMemory]
 
     def save(self) -> None:
         # JSON has no NaN or infinity, so such a loss becomes null.
         summary = json.loads(json.dumps(asdict(self), default=str), parse_constant=lambda _: None)
-        write_json(self.out_dir / "summary.json", summary)
+        atomic.write_text(self.out_dir / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, out_dir: Path) -> "Result":
+        try:
+            result = _from_json(cls, read_json(out_dir / "summary.json"))
+        except (TypeError, AttributeError):
+            raise CheckpointError(
+                f"The run in {out_dir} is finished, but its summary.json is damaged or of another version."
+            ) from None
+        return replace(result, out_dir=out_dir, adapter_dir=out_dir / "final")  # The folder may have moved.
+
+    def closing_lines(self) -> str:
+        table = [
+            f"Rank {rank.rank} | weights {rank.weights_gib:.2f} GiB | steady {rank.steady_gib:.2f} GiB | "
+            f"peak {rank.peak_gib:.2f} GiB | reserved {rank.reserved_gib:.2f} GiB | "
+            f"predicted {self.plan.predicted_peak_gib:.1f} GiB"
+            for rank in self.ranks
+        ]
+        spent = asdict(self.seconds)
+        shares = " | ".join(f"{name} {seconds / sum(spent.values()):.1%}" for name, seconds in spent.items())
+        speed = f"{self.tokens:,} tokens in {self.train_seconds:.1f} s ({self.tokens_per_second:,.0f} tok/s)"
+        return "\n".join([*table, f"Time | {shares}", f"Trained on {speed}. The adapter is in {self.adapter_dir}"])
+
+
+def _from_json(kind: Any, value: Any) -> Any:
+    if isinstance(kind, type) and is_dataclass(kind):
+        return kind(**{f.name: _from_json(f.type, value[f.name]) for f in fields(kind) if f.name in value})
+    if get_origin(kind) is list:
+        return [_from_json(get_args(kind)[0], item) for item in value]
+    return math.nan if kind is float and value is None else value

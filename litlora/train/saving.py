@@ -1,52 +1,141 @@
-"""What a run leaves in `out_dir`."""
+"""When a run saves, and what goes into its folders."""
 
-import itertools
+import functools
+import shutil
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
+from torch import Tensor
 
 from litlora.checkpoint.adapter import write_adapter
-from litlora.errors import OptionError, TrainingError
+from litlora.errors import OptionError
+from litlora.model.gpt import GPT
 from litlora.options.parsing import write_recipe
-from litlora.parallel.shards import gather_adapters
+from litlora.parallel.launch import Report
+from litlora.resume import atomic
+from litlora.resume.state import STATE_FOLDER, Row, State, prune, step_folder
+from litlora.train.job import Job
+from litlora.train.progress import Progress
 from litlora.train.trainer import Trainer
+from litlora.train.writer import StoredValues, Writer
+
+_SAVE_SECONDS = 600
+_STALL_SHARE = 0.005  # Of the time, for each of the two kinds of save that the user didn't ask for
+_ASSUMED_STALL_SECONDS = 0.25  # Until one is measured. It also spares runs of under a minute their checkpoints.
+_KEPT = 3
+# Per trained value: float32 in the state and in the model's files, and in a checkpoint AdamW's two moments.
+_FINAL_BYTES, _CHECKPOINT_BYTES = 8, 16
 
 
-def claim_out_dir(wanted: Path) -> Path:
-    """`wanted`, or its first numbered sibling that holds no run. Making `logs` takes it, even against a race."""
-    for number in itertools.count(1):
-        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-        if any((folder / name).exists() for name in ("final", "summary.json")) or any(folder.glob("step-*")):
-            continue
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if _created(folder / "logs"):
-                break
-        except OSError as error:
-            raise OptionError(f"Can't write to the out_dir {folder}: {error.strerror}. Choose another.") from None
-    return folder
+def write_model_files(folder: Path, model: GPT, job: Job, values: Mapping[str, Tensor]) -> None:
+    """What users load. It runs on the writer's thread, so it takes only shapes from `model`, and `values` by name."""
+    write_adapter(folder, model, job.checkpoint, values)
+    job.tokenizer.save(folder)
+    write_recipe(job.options, folder / "hyperparameters.yaml")
 
 
-def _created(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
+class Saver:
+    """Every rank calls each method. Training stalls only while rank 0 copies the state to its host."""
 
+    def __init__(self, trainer: Trainer, progress: Progress, report: Report) -> None:
+        self._trainer, self._progress, self._report = trainer, progress, report
+        self._job, self._writer = trainer.job, Writer()
+        self._saved_step = progress.step
+        self._saved_at = self._best_saved_at = progress.earlier_seconds
+        self._stall = _ASSUMED_STALL_SECONDS
+        self._unannounced: Path | None = None
+        if trainer.ranks.index == 0:
+            self._check_room()
 
-def save_adapter(trainer: Trainer, name: str) -> Path:
-    """Every rank must call this. The folder gets its name only when it is complete."""
-    job, values = trainer.job, gather_adapters(trainer.model)
-    folder = job.out_dir / name
-    if trainer.ranks.index == 0:
-        partial = job.out_dir / f".{name}.partial"
-        try:
-            partial.mkdir()
-            write_adapter(partial, trainer.model, job.checkpoint, values)
-            job.tokenizer.save(partial)
-            write_recipe(job.options, partial / "hyperparameters.yaml")
-            partial.rename(folder)
-        except (OSError, SafetensorError) as error:
-            raise TrainingError(f"Could not save {folder}: {error}. Check the disk's free space.") from None
-    return folder
+    def save_if_due(self, seconds: float) -> None:
+        """`seconds` is the same reading of the run's clock on every rank."""
+        if self._writer.is_idle:
+            self._announce()
+        options, repaid_after = self._job.options, self._stall / _STALL_SHARE
+        if interval := options.train.save_interval:
+            due = self._progress.step % interval == 0
+        else:
+            due = seconds - self._saved_at >= max(_SAVE_SECONDS, repaid_after)
+        if self._progress.is_at_best and (options.eval.patience or seconds - self._best_saved_at >= repaid_after):
+            due, self._best_saved_at = True, seconds
+        if due:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        """Returns before the files are written."""
+        job, progress = self._job, self._progress
+        if progress.step == self._saved_step:
+            return
+        with progress.paused():
+            began, interval = time.perf_counter(), job.options.train.save_interval
+            folder = step_folder(job.out_dir, progress.step)
+            identity = job.identity.with_precision(self._trainer.plan.precision)
+            asked_for = interval is not None and progress.step % interval == 0
+            state = State(atomic.partial_of(folder), progress.step, identity, asked_for)
+            # While the numbers are in doubt, the older checkpoints may be the only good ones.
+            val_losses = None if progress.health.in_doubt else progress.comparable_val_losses()
+            self._write(folder, functools.partial(self._complete, folder, state, list(progress.history), val_losses))
+            self._unannounced, self._saved_step = folder, progress.step
+            stall = time.perf_counter() - began
+        self._stall, self._saved_at = self._trainer.ranks.gather((stall, progress.seconds))[0]
+        progress.save_seconds += self._stall
+
+    def final(self) -> Path:
+        folder = self._job.out_dir / "final"
+        self._write(folder, functools.partial(self._complete_final, folder), only_parameters=True)
+        self.wait()
+        return folder
+
+    def wait(self) -> None:
+        """Until all is on the disk."""
+        self._announce()
+        self._trainer.ranks.gather(None)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, folder: Path, complete: Callable[[], None], only_parameters: bool = False) -> None:
+        self._announce()
+        tensors = self._trainer.optimizer.whole_state(only_parameters)
+        if self._trainer.ranks.index == 0:
+            self._writer.write(folder, tensors, complete)
+        else:
+            for _ in tensors:  # Each is gathered from all ranks.
+                pass
+
+    def _complete(self, folder: Path, state: State, history: list[Row], val_losses: dict[int, float] | None) -> None:
+        state.write(history)
+        write_model_files(state.folder, self._trainer.model, self._job, StoredValues(state.folder))
+        atomic.publish(folder)
+        if val_losses is not None:
+            keep = self._job.options.train.keep_checkpoints
+            prune(self._job.out_dir, state.step, keep or _KEPT, val_losses, spare_adapters=keep is None)
+
+    def _complete_final(self, folder: Path) -> None:
+        partial = atomic.partial_of(folder)
+        write_model_files(partial, self._trainer.model, self._job, StoredValues(partial))
+        shutil.rmtree(partial / STATE_FOLDER)
+        atomic.publish(folder)
+
+    def _announce(self) -> None:
+        self._writer.wait()
+        if self._unannounced is not None:
+            self._report(f"Saved {self._unannounced}")
+            self._unannounced = None
+
+    def _check_room(self) -> None:
+        values = sum(parameter.numel() for parameter in self._trainer.model.parameters() if parameter.requires_grad)
+        free = shutil.disk_usage(self._job.out_dir).free
+        room = f"The disk of {self._job.out_dir} has {free / 1e9:.2f} GB free"
+        if free < _FINAL_BYTES * values:
+            raise OptionError(
+                f"{room}, but saving the result takes {_FINAL_BYTES * values / 1e9:.2f} GB. "
+                "Free some, or choose another out_dir."
+            )
+        held = (self._job.options.train.keep_checkpoints or _KEPT) + 2  # With the best, and the one being written
+        if free < held * _CHECKPOINT_BYTES * values:
+            self._report(
+                f"{room}, and a long run holds up to {held} checkpoints of {_CHECKPOINT_BYTES * values / 1e9:.2f} GB. "
+                "It stops if the disk fills: free some, or lower --train.keep_checkpoints."
+            )

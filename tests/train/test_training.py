@@ -149,7 +149,8 @@ def test_validation_can_be_cut_short_or_left_out(small_run, in_float32, tmp_path
 def test_time_limits_stop_and_save(small_run, tmp_path, monkeypatch):
     result = litlora.finetune_lora(**small_run, train={"max_time": 1e-9}, out_dir=tmp_path / "stopped")
     assert result.steps == len(result.train_loss) == 1 and result.adapter_dir.exists()
-    monkeypatch.setattr("litlora.train.loop._SAVE_SECONDS", 0)
+    monkeypatch.setattr("litlora.train.saving._SAVE_SECONDS", 0)
+    monkeypatch.setattr("litlora.train.saving._STALL_SHARE", math.inf)
     result = litlora.finetune_lora(**small_run, out_dir=tmp_path / "saving")
     assert sorted(path.name for path in result.out_dir.glob("step-*")) == ["step-000001", "step-000002"]
 
