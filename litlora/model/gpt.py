@@ -37,6 +37,8 @@ class GPT(nn.Module):
         self.norm = Norm(config.width, config, dtypes)
         exact = replace(dtypes, matmul="exact")
         self.head = Head(config.width, {"head": config.vocab_size}, config.head_bias, lora, exact)
+        if lora.every_weight:
+            self.float().requires_grad_()
 
     def forward(self, batch: Batch, caches: Sequence[KVCache] | None = None) -> Tensor:
         """Of the picked tokens: their targets' log-probabilities (N,), or without targets their logits (N, V)."""
@@ -49,11 +51,16 @@ class GPT(nn.Module):
         return self.head(self.norm(x), batch.picked_dropout_keys(), batch.targets, self.config.logit_cap)
 
     def _embed(self, batch: Batch) -> Tensor:
-        x = F.embedding(batch.tokens, self.head.weight) if self.embedding is None else self.embedding(batch.tokens)
+        tokens, padding = batch.tokens, self.config.padding_token
+        x = (
+            F.embedding(tokens, self.head.weight, padding)
+            if self.embedding is None
+            else self.embedding(tokens, padding)
+        )
         x = x.to(self.dtypes.residual)
         if self._embedding_scale != 1:
             x = x * self._embedding_scale
-        return x if self.positions is None else x + self.positions(batch.positions)
+        return x if self.positions is None else x + self.positions(batch.positions).to(x.dtype)
 
     def adapted_layers(self) -> dict[str, LoRALinear]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, LoRALinear) and layer.adapted}

@@ -9,6 +9,7 @@ from litlora.model.config import Dtypes, LoRAConfig
 from litlora.ops import eight_bit, packed_matmul
 from litlora.ops.adapted_matmul import adapted_matmul, frozen_matmul
 from litlora.ops.dropout import KEY_RANGE, keyed_dropout
+from litlora.ops.trained_matmul import trained_matmul
 from litlora.ops.unpack import unpack
 from litlora.quant.layout import Layout
 from litlora.quant.quantise import quantise
@@ -93,12 +94,14 @@ class LoRALinear(nn.Module):
         return {"lora_a": torch.cat(downs), "lora_b": torch.zeros(self.lora_b.shape), "channel_keys": torch.stack(keys)}
 
     def forward(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:  # (T, in) -> (T, out)
+        if self.weight.requires_grad:
+            return trained_matmul(x, self.weight, self.bias, self.ends_block)
         how = self.arithmetic, self.ends_block, self.tables
         if self.adapted and dropout_keys is None:
             y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), *how)
         else:
             y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), *how)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return y if self.bias is None else y + self.bias
 
     def _tail(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         return (self._low(x, dropout_keys), self._up()) if self.adapted else (None, None)

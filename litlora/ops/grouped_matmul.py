@@ -71,6 +71,7 @@ def grouped_product(
     if ends_block and Recomputing.active():
         return _product_shape(x, weight, bounds, width)
     x, groups = x.contiguous(), len(bounds) - 1
+    weight = weight.to(x.dtype) if arithmetic == "exact" else weight  # In here, a trained one's copy is not kept.
 
     def by_group(rows: Tensor) -> Tensor:  # -> (groups, width, summed)
         stack = rows.unflatten(0, (-1, len(weight) // groups))

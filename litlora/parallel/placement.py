@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from litlora.model.gpt import GPT
@@ -44,3 +45,8 @@ class Placement:
 
 def linear_layers(module: nn.Module) -> list[LoRALinear]:
     return [layer for layer in module.modules() if isinstance(layer, LoRALinear)]
+
+
+def gathers_rounded(model: GPT) -> bool:
+    """Whether trained blocks travel as bfloat16. Their gradients then pass through it, and could overflow float16."""
+    return model.lora.every_weight and model.dtypes.weights == torch.bfloat16

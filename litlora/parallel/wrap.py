@@ -3,13 +3,14 @@
 import itertools
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from litlora.model.gpt import GPT
-from litlora.parallel.placement import Placement
+from litlora.parallel.placement import Placement, gathers_rounded
 
 
 def shard(model: GPT, mesh: DeviceMesh, placement: Placement) -> None:
@@ -18,8 +19,11 @@ def shard(model: GPT, mesh: DeviceMesh, placement: Placement) -> None:
     def wrap(module: nn.Module, **settings: Any) -> Any:
         return fully_shard(module, mesh=mesh, ignored_params=whole, **settings)
 
+    rounded = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    policy = rounded if gathers_rounded(model) else MixedPrecisionPolicy()
     by_block = [
-        [wrap(unit) for unit in placement.units(block) if set(unit.parameters()) - whole] for block in model.blocks
+        [wrap(unit, mp_policy=policy) for unit in placement.units(block) if set(unit.parameters()) - whole]
+        for block in model.blocks
     ]
     units = list(itertools.chain(*by_block))
     # A tied head serves both ends of the pass, so it belongs to the root. An untied one's backward pass comes next.

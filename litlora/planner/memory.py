@@ -10,7 +10,8 @@ from torch import nn
 from litlora.model.gpt import GPT
 from litlora.model.savers import Savers
 from litlora.ops.log_probs import chunk_rows
-from litlora.parallel.placement import Placement, linear_layers
+from litlora.ops.summed_log_probs import trained_chunk_rows
+from litlora.parallel.placement import Placement, gathers_rounded, linear_layers
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.tracing import trace_blocks
 
@@ -64,6 +65,11 @@ class MemoryModel:
         self._stream = model.config.width * model.dtypes.residual.itemsize
         self._attention_kept, self._attention_work = _attention_bytes_per_token(model, hardware, longest)
         self._unpacking = max(layer.workspace_bytes(hardware.device_type) for layer in linear_layers(model))
+        if model.lora.every_weight:  # A layer's weight is cast, and a tied head's gradient waits for the embedding's.
+            largest = max(layer.weight.numel() for layer in linear_layers(model.blocks))
+            self._unpacking = (
+                largest * model.dtypes.weights.itemsize + model.config.tied_head * model.head.weight.nbytes
+            )
         self._placed = functools.cache(self._place)
         self.adapted_blocks = model.config.layers - model.lora.first_layer
 
@@ -109,9 +115,14 @@ class MemoryModel:
 
     def head_bytes(self, tokens: int) -> float:
         config, dtype = self._model.config, self._model.dtypes.weights
-        rows = min(tokens, chunk_rows(config.vocab_size, dtype, torch.device(self._hardware.device_type)))
-        logits, stream = rows * config.vocab_size * dtype.itemsize, self._stream * tokens
-        return max(logits + 3 * stream, 6 * stream)  # The backward pass scales its gradient in float32.
+        device, weight = torch.device(self._hardware.device_type), self._model.head.weight
+        chunk, trained = chunk_rows(config.vocab_size, dtype, device), 0
+        if weight.requires_grad:  # Its gradient and a second one, with its cast copy and a CPU's 16-bit product
+            chunk = trained_chunk_rows(config.vocab_size, config.width, dtype, device)
+            copies = 0 if dtype == torch.float32 else 2 if device.type == "cpu" else 1
+            trained = 2 * weight.nbytes + copies * weight.numel() * dtype.itemsize
+        logits, stream = min(tokens, chunk) * config.vocab_size * dtype.itemsize, self._stream * tokens
+        return trained + max(logits + 3 * stream, 6 * stream)  # The backward pass scales its gradient in float32.
 
     def host_bytes(self, placement: Placement, savers: Savers, tokens: int) -> int:
         """Torch rounds each piece of pinned memory up to a power of two."""
@@ -139,8 +150,11 @@ class MemoryModel:
         def held(group: set[nn.Parameter]) -> float:
             return sum(p.nbytes * (math.ceil(len(p) / ranks) / len(p) if p in sharded else 1) for p in group)
 
+        halved = set(model.blocks.parameters()) if gathers_rounded(model) else set()
+
         def gathered(module: nn.Module | None) -> int:
-            return 0 if module is None else sum(p.nbytes for p in module.parameters() if p in sharded)
+            held = () if module is None else module.parameters()
+            return sum(p.nbytes // (2 if p in halved else 1) for p in held if p in sharded)
 
         blocks = [gathered(block) for block in model.blocks]
         unit, head = max(gathered(u) for block in model.blocks for u in placement.units(block)), gathered(model.head)

@@ -166,7 +166,9 @@ def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
         kept_compiled = sum(storage.nbytes() for storage in counter.costly) + x.nbytes  # And the stream halfway
         edge, gradient = torch.autograd.graph.get_gradient_edge(y), torch.empty_like(y)
         del y, attended
-        torch.autograd.grad([edge], [x, *(p for p in block.parameters() if p.requires_grad)], [gradient])
+        torch.autograd.grad(
+            [edge], [x, *(p for p in block.parameters() if p.requires_grad)], [gradient], allow_unused=True
+        )
     first, last = marks
     return {
         "kept": [kept],
