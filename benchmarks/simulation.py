@@ -28,6 +28,7 @@ from litlora.parallel.shards import allocate
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.memory import CUBLAS_BYTES
 from litlora.planner.plan import Plan
+from litlora.planner.request import Request
 from litlora.planner.tracing import FusedNorm, LiveBytes
 from litlora.quant.layout import named_layout
 from litlora.train.job import Job
@@ -43,7 +44,7 @@ class Outcome:
 
 
 def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outcome:
-    """The first update of rank 0, planned for CUDA. Without a GPU, its tensors are fake and their bytes are counted."""
+    """The largest pass of an update and its step, planned for CUDA. Without a GPU, fake tensors are counted."""
     devices, device = Devices("cuda", int(options.devices)), torch.device("cuda:0" if on_gpu else "cpu")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -53,13 +54,18 @@ def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outc
         hardware = Hardware.described(devices, job.request.empty_model(precision), (options.memory_limit or 80) * GIB)
         planner = job.request.fitting_planner(precision, hardware)
         plan, ranks = planner.plan(), stack.enter_context(_lone_rank(devices.count, device))
-        stack.enter_context(mock.patch("litlora.train.trainer.load_frozen", lambda model, *_: allocate(model, device)))
+        model = job.request.empty_model(precision)
+        stack.enter_context(mock.patch.object(Request, "empty_model", return_value=model))
+        stack.enter_context(
+            mock.patch("litlora.train.trainer.load_frozen", lambda *_: on_gpu and allocate(model, device))
+        )
         stack.enter_context(mock.patch("litlora.train.trainer.initialise_adapters"))
         counter = stack.enter_context(allocator_within(options.memory_limit, device) if on_gpu else _fake_gpu())
+        if not on_gpu:
+            _make_fake(model)
         trainer, update = Trainer(job, planner, plan, ranks), next(updates(examples, options.train, 0))
         torch.cuda.reset_peak_memory_stats() if on_gpu else counter.timeline.clear()
-        for next_pass in trainer.micro_batches(update):
-            trainer.eager_pass(next_pass)
+        trainer.eager_pass(max(trainer.micro_batches(update), key=lambda one: one.size))
         trainer.optimizer.step(update.trained_tokens, 1e-4)
         if on_gpu:
             return Outcome(plan, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
@@ -74,6 +80,15 @@ def _lone_rank(count: int, device: torch.device) -> Iterator[Any]:
         yield SimpleNamespace(fabric=fabric, count=count, index=0, device=device, mesh=lambda _: mesh, sum_=lambda x: x)
     finally:
         dist.destroy_process_group()
+
+
+def _make_fake(model: torch.nn.Module) -> None:
+    """Before sharding, because torch can't move fake parameters from the meta device afterwards."""
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            setattr(module, name, torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake)
 
 
 class _DeviceBytes(LiveBytes):

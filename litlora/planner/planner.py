@@ -25,7 +25,7 @@ from litlora.planner.workload import Workload
 _EFFICIENT_TOKENS, _ENOUGH_TOKENS = {"cpu": 256, "gpu": 1024}, {"cpu": 2048, "gpu": 16384}
 _TILES = (8192, 4096, 2048, 1024, 512)
 _LONGER_STEP = 1.25  # Between the sizes for which savers are chosen
-_WORTHWHILE_SAVING = 0.005  # Of the peak. `optimize: memory` gives up no time for less.
+_WORTHWHILE_SAVING = 0.0005  # Of the peak. `optimize: memory` gives up no time for less.
 _TIGHTER_SHARE = 0.6  # Of the activations, after running out of memory
 # The work from which compiling saves more time than it takes: a minute or two of the device's time.
 _FLOPS_WORTH_COMPILING = {"cpu": 4e13, "cuda": 1e16}
