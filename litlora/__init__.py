@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from litlora.commands.chat import chat
     from litlora.commands.download import download
     from litlora.commands.evaluate import evaluate
+    from litlora.commands.export_gguf import export_gguf
     from litlora.commands.finetune_lora import finetune_lora
     from litlora.commands.generate import generate
     from litlora.commands.inspect_data import inspect_data
     from litlora.commands.load import load
+    from litlora.commands.merge_lora import merge_lora
     from litlora.commands.plan import plan
+    from litlora.commands.upload import upload
 
 __all__ = [
     "CheckpointError",
@@ -26,11 +29,14 @@ __all__ = [
     "chat",
     "download",
     "evaluate",
+    "export_gguf",
     "finetune_lora",
     "generate",
     "inspect_data",
     "load",
+    "merge_lora",
     "plan",
+    "upload",
 ]
 
 

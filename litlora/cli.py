@@ -13,6 +13,7 @@ import litlora
 from litlora.errors import InputError, Interrupted, LitLoRAError
 from litlora.options.command import parse_flags
 from litlora.options.download import DownloadOptions
+from litlora.options.export import GGUFOptions, MergeOptions, UploadOptions
 from litlora.options.inference import EvaluateOptions, GenerateOptions, TerminalChatOptions
 from litlora.options.litgpt import translate_command
 from litlora.options.run_flags import parse_run_flags
@@ -45,6 +46,9 @@ COMMANDS = {
     "generate": Command("Answer a prompt, or a file of them.", GenerateOptions),
     "chat": Command("Talk to a model.", TerminalChatOptions),
     "evaluate": Command("Measure a model and its base on a data file or on benchmark tasks.", EvaluateOptions),
+    "merge_lora": Command("Write an adapter and its base model as one Hugging Face folder.", MergeOptions),
+    "export_gguf": Command("Write an adapter for llama.cpp and Ollama.", GGUFOptions),
+    "upload": Command("Put an adapter or a model on the Hugging Face hub, privately by default.", UploadOptions),
 }
 
 

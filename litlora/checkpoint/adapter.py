@@ -79,6 +79,10 @@ class StoredAdapter:
         base, revision = config.get("base_model_name_or_path"), config.get("revision")
         return cls(folder, base, revision, config["r"], config["lora_alpha"], list_tensors(folder / WEIGHTS_FILE))
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
     def lora_config(self, checkpoint: Checkpoint) -> LoRAConfig:
         """The parts and blocks that the file has tensors for."""
         found = [
@@ -91,8 +95,7 @@ class StoredAdapter:
         first_layer = min((int(name.split(".")[1]) for part, name in found if part != "head"), default=0)
         return LoRAConfig(frozenset(part for part, _ in found), self.rank, self.alpha, first_layer=first_layer)
 
-    def values(self, model: GPT, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        """The inverse of `to_peft`."""
+    def require_fit(self, model: GPT, checkpoint: Checkpoint) -> None:
         layout = dict(_peft_tensors(model, checkpoint))
         needed = {key: (n, model.get_parameter(name).shape[1]) for name in layout for key, n in layout[name].items()}
         if odd := needed.items() ^ {key: tensor.shape for key, tensor in self.tensors.items()}.items():
@@ -100,4 +103,9 @@ class StoredAdapter:
                 f"The adapter in {self.folder} does not fit {checkpoint.source.name}, or is not plain LoRA: "
                 f"{min(odd)[0]} is missing, unexpected or of another shape. Check that this is its base model."
             )
+
+    def values(self, model: GPT, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """The inverse of `to_peft`."""
+        self.require_fit(model, checkpoint)
+        layout = dict(_peft_tensors(model, checkpoint))
         return {name: torch.cat([self.tensors[key].rows(0, n) for key, n in layout[name].items()]) for name in layout}

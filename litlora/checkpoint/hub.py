@@ -161,6 +161,10 @@ def _explain(repo_id: str, error: BaseException) -> str:
         return f"{repo_id} is neither a folder nor a model on the hub. Check the name. If it is private, {log_in}."
     if refusal is not None and refusal.response.status_code in (401, 403):
         return f"{repo_id} is not a folder, and the hub refused it. If it is gated or private, get access and {log_in}."
-    # Without any query, since that of a download address holds a signature.
-    reason = re.sub(r"\?\S+", "", str(error).partition("\n")[0]).rstrip(".") or type(error).__name__
+    reason = brief_reason(error)
     return f"Could not download {repo_id}: {reason}. Check the connection and the disk, or name a local folder."
+
+
+def brief_reason(error: BaseException) -> str:
+    """Without any query, since that of a file's address holds a signature."""
+    return re.sub(r"\?\S+", "", str(error).partition("\n")[0]).rstrip(".") or type(error).__name__

@@ -1,0 +1,83 @@
+"""`litlora merge_lora`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from litlora.checkpoint.shard_writer import write_shards
+from litlora.checkpoint.side_files import write_config, write_tokenizer
+from litlora.commands.load import load
+from litlora.errors import LitLoRAError
+from litlora.export.card import hub_id, model_card
+from litlora.export.changes import Changes, open_adapter
+from litlora.export.drift import Drift
+from litlora.export.merge import Merge
+from litlora.export.probes import probes
+from litlora.export.staging import choose_out_dir, staged
+from litlora.inference.source import ModelSource
+from litlora.model.config import Dtypes
+from litlora.options.command import check_options
+from litlora.options.export import MergeOptions
+from litlora.options.parsing import PathLike
+from litlora.parallel.devices import Devices
+
+_POSITIONS = 32  # At the end of each example, where its answer is
+
+
+@dataclass(frozen=True)
+class Merged:
+    out_dir: Path
+    drift: Drift | None  # None without the check
+
+
+def merge_lora(checkpoint_dir: PathLike, **options: Any) -> Merged:
+    """Write an adapter and its base model as one Hugging Face folder, and check that it predicts as they do.
+
+    Args:
+        checkpoint_dir: A run's folder, or an adapter's.
+        **options: Those of `litlora merge_lora --help`.
+    """
+    settings = check_options(MergeOptions, {"checkpoint_dir": checkpoint_dir, **options})
+    token = settings.access_token
+    Devices.choose(settings.accelerator)
+    source, adapter = open_adapter(checkpoint_dir, settings.base_model or settings.pretrained_checkpoint_dir, token)
+    base = source.checkpoint.source
+    out_dir = choose_out_dir(settings.out_dir, "merged", adapter.folder, base.folder)
+    changes = Changes.of(adapter, source.checkpoint)
+    quantize = source.quantize if settings.base_weights == "trained" else None
+    dtype = Dtypes.of(settings.precision).weights if settings.precision else None
+    merge = Merge(source.checkpoint.with_weights(token), changes, quantize, dtype)
+    tensors = merge.tensors()
+
+    size = sum(tensor.nbytes for tensor in tensors)
+    with staged(out_dir, size) as folder:
+        rounded = f", as quantize {quantize} gave it to the run" if quantize else ""
+        print(f"Merging into {base.name}{rounded}: {size / 1e9:.2f} GB of {str(merge.dtype).removeprefix('torch.')}")
+        write_config(folder, base, merge.dtype, merge.tied_head, merge.vocab_size)
+        write_tokenizer(folder, base, source.tokenizer, token)
+        write_shards(folder, tensors)
+        drift = _check(folder, source, quantize, settings) if settings.check else None
+        card = model_card("merged", adapter.folder, hub_id(adapter.base_model), drift.divergence if drift else None)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    print(f"The merged model is in {out_dir}")
+    return Merged(out_dir, drift)
+
+
+def _check(merged: Path, source: ModelSource, quantize: str | None, settings: MergeOptions) -> Drift:
+    """In float32, so that only the weights differ, and a block at a time, so that no model is ever in memory."""
+    sequences, origin = probes(source)
+    lean = {"precision": "32-true", "stream_layers": True, "accelerator": settings.accelerator}
+    base_model = settings.base_model or settings.pretrained_checkpoint_dir
+    unmerged = {"base_model": base_model, "quantize": quantize or "none", "access_token": settings.access_token}
+    with load(settings.checkpoint_dir, **lean, **unmerged) as model:
+        tuned, before = model.logits(sequences, _POSITIONS), model.base.logits(sequences, _POSITIONS)
+    with load(merged, **lean) as model:
+        drift = Drift.between(tuned, model.logits(sequences, _POSITIONS), before)
+    limit = settings.max_drift or drift.usual_limit
+    if not drift.divergence <= limit:
+        raise LitLoRAError(
+            f"The merged model does not predict as the adapter does, so it was not kept. On {origin} it has {drift}. "
+            f"The limit is {limit:.1e}. Merge with --precision 32-true, or accept this with a higher --max_drift."
+        )
+    print(f"Checked on {origin}: {drift}")
+    return drift

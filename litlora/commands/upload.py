@@ -1,0 +1,42 @@
+"""`litlora upload`."""
+
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from litlora.checkpoint.adapter import CONFIG_FILE
+from litlora.checkpoint.hub import is_repo_id
+from litlora.errors import OptionError
+from litlora.export.publish import files_to_send, send
+from litlora.options.command import check_options
+from litlora.options.export import UploadOptions
+from litlora.options.parsing import PathLike
+
+
+def upload(checkpoint_dir: PathLike, repo_id: str, **options: Any) -> str | None:
+    """Put an adapter, a merged model or a GGUF adapter on the hub, and return its address.
+
+    Args:
+        **options: Those of `litlora upload --help`. The repository is private unless `private=False`.
+    """
+    settings = check_options(UploadOptions, {"checkpoint_dir": checkpoint_dir, "repo_id": repo_id, **options})
+    for name in (settings.repo_id, settings.base_model_id):
+        if name is not None and not is_repo_id(name):
+            raise OptionError(f"{name!r} is not a hub id. Write it as org/name, in letters, digits, '-', '_' and '.'.")
+    folder = Path(settings.checkpoint_dir).expanduser().resolve()
+    files = files_to_send(folder / "final" if (folder / "final").is_dir() else folder, settings.base_model_id)
+
+    print(f"For the {'private' if settings.private else 'public'} repository {settings.repo_id}:")
+    for name, content in files.items():
+        size = content.stat().st_size if isinstance(content, Path) else len(content)
+        print(f"  {name} ({tqdm.format_sizeof(size, 'B')})")
+    if isinstance(config := files.get(CONFIG_FILE), bytes) and b'"base_model_name_or_path": null' in config:
+        print("The base model is a local folder, so it goes unnamed. If it is on the hub, pass --base_model_id.")
+    if settings.dry_run:
+        if isinstance(card := files["README.md"], bytes):
+            print(f"\n{card.decode()}\nNothing was sent.")
+        return None
+    address = send(files, settings.repo_id, settings.private, settings.overwrite, settings.access_token)
+    print(f"Uploaded to {address}")
+    return address

@@ -1,0 +1,91 @@
+"""What may be said in public about a run: its numbers and switches, but no path, name or text of the user's."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import huggingface_hub
+import jinja2
+import yaml
+
+from litlora.checkpoint.files import read_json
+from litlora.checkpoint.hub import is_repo_id
+from litlora.errors import CheckpointError
+
+Kind = Literal["adapter", "merged", "gguf", "full"]
+RECIPE_FILE = "hyperparameters.yaml"
+# Every other text in a recipe is left out, so that a new option is private until it is named here.
+_PUBLIC_TEXTS = ("precision", "quantize", "matmul", "wrap_policy", "prompt_style")
+_SHOWN = re.compile(
+    r"lora_|use_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
+)
+_FIGURES = ("steps", "tokens", "trained_tokens", "val_loss")
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("litlora.export", ""), trim_blocks=True, keep_trailing_newline=True
+)
+
+
+def hub_id(model: str | None) -> str | None:
+    """Of a model that a run named by its id, or by a folder that it was downloaded to."""
+    path = Path(model or "")
+    if cached := re.search(r"/models--([^/]+)/snapshots/", path.as_posix()):
+        name = cached[1].replace("--", "/")
+    elif path.parts[-3:-2] == ("checkpoints",):
+        name = "/".join(path.parts[-2:])
+    else:
+        name = "" if path.exists() else path.as_posix()
+    return name if is_repo_id(name) else None
+
+
+def public_recipe(folder: Path) -> dict[str, Any]:
+    path = folder / RECIPE_FILE
+    try:
+        recipe = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+    except (OSError, yaml.YAMLError):
+        recipe = None
+    if not isinstance(recipe, dict):
+        raise CheckpointError(f"Can't read {path} as a recipe. Mend or remove it.")
+    recipe.pop("access_token", None)
+    return _public(recipe)
+
+
+def _public(settings: dict[str, Any]) -> dict[str, Any]:
+    public: dict[str, Any] = {}
+    for name, value in settings.items():
+        items = value if isinstance(value, list) and value else [value]
+        if isinstance(value, dict):
+            if group := _public(value):
+                public[name] = group
+        elif all(isinstance(item, int | float) for item in items) or (name in _PUBLIC_TEXTS and value):
+            public[name] = value
+    return public
+
+
+def model_card(kind: Kind, folder: Path, base: str | None, drift: float | None = None) -> str:
+    """`folder` is where the run saved its weights, and `base` is a hub id."""
+    recipe = public_recipe(folder)
+    groups = {name: group for name, group in recipe.items() if isinstance(group, dict)}
+    flat = recipe | {f"{name}.{key}": value for name, group in groups.items() for key, value in group.items()}
+    metadata = huggingface_hub.ModelCardData(
+        base_model=base,
+        library_name={"adapter": "peft", "gguf": None}.get(kind, "transformers"),
+        pipeline_tag="text-generation",
+        tags=["litlora", *{"full": [], "gguf": ["lora", "gguf"]}.get(kind, ["lora"])],
+    )
+    return _TEMPLATES.get_template("card.md.jinja").render(
+        metadata=metadata.to_yaml(),
+        kind=kind,
+        base=base,
+        drift=drift,
+        settings={name: value for name, value in flat.items() if _SHOWN.match(name) and value is not False},
+        **_figures(folder),
+    )
+
+
+def _figures(folder: Path) -> dict[str, Any]:
+    """The summary is of the run's end, so it says nothing of an earlier checkpoint."""
+    path = folder.parent / "summary.json"
+    summary = read_json(path) if folder.name == "final" and path.exists() else {}
+    before = [entry.get("loss") for entry in summary.get("validations", []) if entry.get("step") == 0]
+    figures = {name: summary.get(name) for name in _FIGURES} | {"val_loss_before": next(iter(before), None)}
+    return {name: value for name, value in figures.items() if isinstance(value, int | float)}

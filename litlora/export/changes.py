@@ -1,0 +1,56 @@
+"""What an adapter's PEFT files do to a base model's weights. Only the headers are read until values are asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from litlora.checkpoint.adapter import CONFIG_FILE, StoredAdapter
+from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.weights import StoredTensor
+from litlora.errors import CheckpointError
+from litlora.inference.source import ModelSource, trained_folder
+from litlora.model.config import Dtypes
+from litlora.options.parsing import PathLike
+
+_PREFIX, _A = "base_model.model.", ".lora_A.weight"
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Makes W + scale * B A of a weight W (out, in). DoRA then sets the length of each row."""
+
+    a: StoredTensor  # (r, in)
+    b: StoredTensor  # (out, r)
+    magnitude: StoredTensor | None  # (out,)
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.a.read().float(), self.b.read().float()
+
+
+@dataclass(frozen=True)
+class Changes:
+    scale: float
+    modules: Mapping[str, LowRank]  # By their paths in the Transformers model
+    rows: Mapping[str, Mapping[int, Tensor]]  # Of the embedding and the head: the whole rows of trained tokens
+
+    @classmethod
+    def of(cls, adapter: StoredAdapter, checkpoint: Checkpoint) -> "Changes":
+        """Refuses an adapter that has a tensor which the model has no place for, so none is dropped in silence."""
+        adapter.require_fit(checkpoint.empty_model(adapter.lora_config(checkpoint), Dtypes()), checkpoint)
+        tensors = adapter.tensors
+        modules = {
+            key.removeprefix(_PREFIX): LowRank(
+                tensors[key + _A], tensors[f"{key}.lora_B.weight"], tensors.get(f"{key}.lora_magnitude_vector")
+            )
+            for key in (name.removesuffix(_A) for name in tensors if name.endswith(_A))
+        }
+        return cls(adapter.scale, modules, {})
+
+
+def open_adapter(path: PathLike, base_model: str | None, token: str | None) -> tuple[ModelSource, StoredAdapter]:
+    if (trained_folder(path) / CONFIG_FILE).exists():
+        source = ModelSource.open(path, base_model, token)
+        if source.adapter is not None:
+            return source, source.adapter
+    raise CheckpointError(f"{path} is not an adapter: it has no {CONFIG_FILE}. Name a LoRA run's folder or its final/.")

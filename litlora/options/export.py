@@ -1,0 +1,80 @@
+"""The options of `merge_lora`, `export_gguf` and `upload`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from litlora.errors import OptionError
+from litlora.options.run import Accelerator, Precision
+
+
+@dataclass(frozen=True)
+class _AdapterOptions:
+    checkpoint_dir: str
+    """The adapter: a run's folder, its `final/` or a `step-*/`."""
+    out_dir: str | None = None
+    """A folder that is absent or empty. Unset, one is made beside the adapter's."""
+    base_model: str | None = None
+    """Where the adapter's base model is, if it has moved since the run."""
+    access_token: str | None = field(default=None, repr=False)
+    """A Hugging Face token for a gated base model. Unset, `HF_TOKEN` or the stored login."""
+
+
+@dataclass(frozen=True)
+class MergeOptions(_AdapterOptions):
+    """Write the base model and the adapter as one Hugging Face folder."""
+
+    pretrained_checkpoint_dir: str | None = None
+    """LitGPT's name for `base_model`."""
+    precision: Precision | None = None
+    """The weights' type: bfloat16, float16 or float32. Unset, the base model's."""
+    base_weights: Literal["trained", "stored"] = "trained"
+    """After a run with `quantize`, `trained` merges into the weights as that run saw them, and `stored` into the
+    checkpoint's own."""
+    check: bool = True
+    """Compare the merged model's predictions with the adapter's before it gets its name."""
+    max_drift: float | None = None
+    """The most KL divergence per token that the check allows. Unset, a quarter of the adapter's own effect, but
+    from 0.002 to 0.02."""
+    accelerator: Accelerator = "auto"
+    """Where the check runs. Merging itself needs only the CPU."""
+
+    def __post_init__(self) -> None:
+        if self.base_model and self.pretrained_checkpoint_dir:
+            raise OptionError("pretrained_checkpoint_dir is another name for base_model. Give only one.")
+        if self.max_drift is not None and not 0 < self.max_drift < math.inf:
+            raise OptionError(f"max_drift is {self.max_drift}, but must be above 0.")
+        if self.max_drift is not None and not self.check:
+            raise OptionError("max_drift limits the check, but check is false. Give only one.")
+
+
+@dataclass(frozen=True)
+class GGUFOptions(_AdapterOptions):
+    """Write the adapter for llama.cpp and Ollama."""
+
+    ollama_base: str = "./base.gguf"
+    """What the Modelfile builds on: the base model's GGUF file, or its name in Ollama."""
+
+    def __post_init__(self) -> None:
+        if not self.ollama_base.strip() or not self.ollama_base.isprintable():
+            raise OptionError(f"ollama_base is {self.ollama_base!r}. Name a GGUF file or one of Ollama's models.")
+
+
+@dataclass(frozen=True)
+class UploadOptions:
+    """Put a model on the Hugging Face hub."""
+
+    checkpoint_dir: str
+    """A run's folder or its `final/`, or what `merge_lora` or `export_gguf` wrote."""
+    repo_id: str
+    """The repository, as `org/name`. It is made if it is absent."""
+    private: bool = True
+    """Only you and your organisation can see it."""
+    base_model_id: str | None = None
+    """The hub id of an adapter's base model, where the run named it by a local folder."""
+    overwrite: bool = False
+    """Replace the model in a repository that has files already. Its history keeps them."""
+    dry_run: bool = False
+    """Print the model card and the files that would be sent, and send nothing."""
+    access_token: str | None = field(default=None, repr=False)
+    """A Hugging Face token that may write. Unset, `HF_TOKEN` or the stored login."""
