@@ -2,10 +2,8 @@
 
 import contextlib
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -31,7 +29,6 @@ from litlora.planner.plan import Plan
 from litlora.planner.request import Request
 from litlora.planner.tracing import FusedNorm, LiveBytes
 from litlora.quant.layout import named_layout
-from litlora.train.job import Job
 from litlora.train.memory import allocator_within
 from litlora.train.trainer import Trainer
 
@@ -47,14 +44,13 @@ def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outc
     """The largest pass of an update and its step, planned for CUDA. Without a GPU, fake tensors are counted."""
     devices, device = Devices("cuda", int(options.devices)), torch.device("cuda:0" if on_gpu else "cpu")
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        examples.save(folder / "train")
-        job = Job(options, Checkpoint.open(options.checkpoint_dir), None, devices, folder, folder)
+        request = Request(options, Checkpoint.open(options.checkpoint_dir), examples)
+        job: Any = SimpleNamespace(options=options, checkpoint=request.checkpoint, train=examples, request=request)
         precision = options.precision or "bf16-true"
-        hardware = Hardware.described(devices, job.request.empty_model(precision), (options.memory_limit or 80) * GIB)
-        planner = job.request.fitting_planner(precision, hardware)
+        hardware = Hardware.described(devices, request.empty_model(precision), (options.memory_limit or 80) * GIB)
+        planner = request.fitting_planner(precision, hardware)
         plan, ranks = planner.plan(), stack.enter_context(_lone_rank(devices.count, device))
-        model = job.request.empty_model(precision)
+        model = request.empty_model(precision)
         stack.enter_context(mock.patch.object(Request, "empty_model", return_value=model))
         stack.enter_context(
             mock.patch("litlora.train.trainer.load_frozen", lambda *_: on_gpu and allocate(model, device))

@@ -21,7 +21,7 @@ _USABLE_HOST_SHARE = 0.8
 _BATCH_BYTES_PER_TOKEN = 48
 CUBLAS_BYTES = 64 * 2**20  # A workspace each for the forward and the backward thread, at Hopper's size
 # Beyond its tensors, a process grows by the kernels that it loads or generates, and by the gaps in its heap.
-_CPU_KERNEL_BYTES, _CPU_COMPILER_BYTES, _CPU_HEAP_GAPS = 100 * 2**20, 100 * 2**20, 0.1
+_CPU_KERNEL_BYTES, _CPU_COMPILER_BYTES, _CPU_HEAP_GAPS = {4: 40 * 2**20, 2: 180 * 2**20}, 100 * 2**20, 0.35
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,8 @@ class MemoryModel:
     def _library_bytes(self, passing: float) -> float:
         if self._hardware.device_type != "cpu":
             return CUBLAS_BYTES if self._hardware.device_type == "cuda" else 0
-        return _CPU_KERNEL_BYTES + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
+        kernels = _CPU_KERNEL_BYTES[self._model.dtypes.weights.itemsize]
+        return kernels + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
 
     def _place(self, placement: Placement) -> _Placed:
         model, ranks = self._model, placement.shard_ranks

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from litlora.model.gpt import GPT
@@ -58,9 +59,17 @@ def allocator_within(limit_gib: float | None, device: torch.device) -> Iterator[
         torch.cuda.set_per_process_memory_fraction(before, device)
 
 
+def close_heap_gaps(planned_gib: float, device: torch.device) -> None:
+    """Passes of changing sizes leave ever more gaps in a CPU's heap. Giving them back costs page faults, so it waits."""
+    if device.type == "cpu" and hasattr(psutil, "heap_trim") and used_bytes(device) > 0.97 * planned_gib * GIB:
+        psutil.heap_trim()
+
+
 def reset_peak(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
+    with contextlib.suppress(OSError):  # Only Linux can forget a process's peak.
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def measure(model: GPT, device: torch.device, rank: int) -> RankMemory:

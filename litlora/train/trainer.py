@@ -22,6 +22,7 @@ from litlora.planner.planner import Planner
 from litlora.planner.workload import pass_sizes
 from litlora.train.graphs import GraphedPass
 from litlora.train.job import Job
+from litlora.train.memory import close_heap_gaps
 from litlora.train.optimizer import AdapterOptimizer
 
 _SAMPLED_GRADIENTS = 2**20
@@ -87,6 +88,7 @@ class Trainer:
     def _prepare(self, next_pass: Pass) -> Batch:
         if self._graphs is not None and next_pass.size > self.plan.micro_batch_tokens:
             self._graphs.release()
+        close_heap_gaps(self.plan.predicted_peak_gib, self.ranks.device)
         self._saving.savers = self.plan.savers(next_pass.size)
         return next_pass.batch.to(self.ranks.device)
 
