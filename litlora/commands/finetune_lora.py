@@ -35,7 +35,10 @@ def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | 
         **options: Those of `litlora finetune_lora --help`, which beat the recipe's. A group is a dict, as in
             `train={"epochs": 2}`. `data` is also a path, or the rows themselves.
     """
-    settings, rows = parse_options(checkpoint_dir, config, options)
+    return finetune(*parse_options(checkpoint_dir, config, options, method="lora"))
+
+
+def finetune(settings: FinetuneOptions, rows: object | None) -> Result:
     with contextlib.closing(Console()) as console, prepared_job(settings, rows, console) as job:
         return run_to_the_end(job, console)
 

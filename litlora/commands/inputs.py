@@ -1,17 +1,21 @@
 """The stages that come before any weights load, so that bad input fails in seconds."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from huggingface_hub.utils import disable_progress_bars
 
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
+from litlora.checkpoint.random_weights import with_random_weights
+from litlora.checkpoint.side_files import CARRIED_FILES
 from litlora.checkpoint.storage import require_one_format
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.prepare import PreparedData, prepare
 from litlora.data.untrained import ReadEmbedding
-from litlora.errors import OptionError
+from litlora.errors import CheckpointError, OptionError
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.devices import Devices
 from litlora.planner.abilities import native_precision
@@ -31,17 +35,33 @@ def read_inputs(options: FinetuneOptions, rows: object | None, devices: Devices 
     checkpoint = open_model(options)
     if devices is not None:  # Reading the data may already need the embedding.
         _require_room(Request.assuming(options, checkpoint, 2), devices)
-    weights = functools.cache(lambda: checkpoint.with_weights(options.access_token))
-    data = read_data(options, checkpoint, rows, lambda ids: weights().embedding_rows(ids))
+    weights = functools.cache(lambda: _starting_weights(options, checkpoint))
+    # A template's tokens that the model never learned matter only while the embedding is frozen.
+    read_embedding = None if options.method == "full" else lambda ids: weights().embedding_rows(ids)
+    data = read_data(options, checkpoint, rows, read_embedding)
     if devices is not None:
         _require_room(Request(options, checkpoint, data.train, data.val), devices)
     return Inputs(checkpoint, data, weights)
+
+
+def _starting_weights(options: FinetuneOptions, checkpoint: Checkpoint) -> WeightedCheckpoint:
+    if options.method == "full":
+        with contextlib.suppress(CheckpointError), disable_progress_bars():  # Such as the licence, for the saved model
+            checkpoint.source.require(CARRIED_FILES, options.access_token)
+    if options.random_weights:
+        return with_random_weights(checkpoint, options.seed)
+    return checkpoint.with_weights(options.access_token)
 
 
 def open_model(options: FinetuneOptions) -> Checkpoint:
     checkpoint = Checkpoint.open(options.checkpoint_dir, options.access_token)
     require_one_format(checkpoint.source.name, checkpoint.scheme, options.quantize, options.matmul)
     config = checkpoint.config
+    if options.method == "full" and checkpoint.scheme is not None:
+        raise OptionError(
+            f"{checkpoint.source.name} is quantised, so its weights can't be trained. "
+            "Use its unquantised version, or finetune_lora."
+        )
     if (options.lora_layers or 0) > config.layers:
         raise OptionError(f"lora_layers is {options.lora_layers}, but the model has {config.layers} blocks. Lower it.")
     return checkpoint

@@ -14,7 +14,7 @@ import yaml
 from litlora.errors import OptionError
 from litlora.options import litgpt
 from litlora.options.recipes import read_recipe, shown_name
-from litlora.options.run import FinetuneOptions
+from litlora.options.run import FinetuneOptions, Method, applies, own_defaults, refuse_for
 
 PathLike = str | os.PathLike[str]
 
@@ -48,10 +48,12 @@ def read_value(text: str) -> Any:
     return text if value is None and text != "null" else value
 
 
-def option_parser(**settings: Any) -> Parser:
+def option_parser(method: Method | None = None, **settings: Any) -> Parser:
+    """With a method, only its options."""
     jsonargparse.set_loader("litlora", read_value, exceptions=(yaml.YAMLError,))
     parser = Parser(allow_abbrev=False, parser_mode="litlora", **settings)
-    parser.add_class_arguments(FinetuneOptions)
+    parser.add_class_arguments(FinetuneOptions, skip={name for name in _FIELDS if method and not applies(name, method)})
+    parser.set_defaults(own_defaults(method or "lora"))
     return parser
 
 
@@ -64,7 +66,7 @@ def refuse_unknown(name: str, known: Iterable[str], where: str = "") -> NoReturn
 
 
 def parse_options(
-    checkpoint_dir: PathLike | None, config: PathLike | None, overrides: Mapping[str, Any]
+    checkpoint_dir: PathLike | None, config: PathLike | None, overrides: Mapping[str, Any], method: Method | None = None
 ) -> tuple[FinetuneOptions, object | None]:
     """Lay `overrides` over the recipe. Also returns the rows, if `data` is the data itself and not its path."""
     overrides, rows = dict(overrides), None
@@ -75,7 +77,8 @@ def parse_options(
     recipe = {} if config is None else _flatten(read_recipe(config), f" in {shown_name(config)}")
     flags = _flatten(overrides)
     displaced = {second for first, second in _DISPLACES if flags.get(first) is not None}
-    given = litgpt.translate({name: value for name, value in recipe.items() if name not in displaced}, flags)
+    recipe = {name: value for name, value in recipe.items() if name not in displaced}
+    given = litgpt.translate(_method_defaults(recipe | flags, method) | recipe, flags)
     if not isinstance(given.get("access_token"), str | None):  # The parser's error would quote it.
         raise OptionError("access_token must be a string.")
     checked = option_parser().parse_object(
@@ -91,8 +94,18 @@ def parse_options(
     return FinetuneOptions(**{name: parsed[name] for name in _FIELDS} | groups), rows
 
 
+def _method_defaults(given: Mapping[str, Any], command: Method | None) -> dict[str, Any]:
+    method = given.get("method") or command or "lora"
+    if command and method != command:
+        raise OptionError(f"The method is {method}, but the command is finetune_{command}. Change one of them.")
+    for name, value in given.items():
+        if value not in (None, False) and not applies(name, method):
+            refuse_for(name, method)
+    return own_defaults(method, given.get("random_weights") is True)
+
+
 def recipe_text(options: FinetuneOptions) -> str:
-    settings = dataclasses.asdict(options)
+    settings = {name: value for name, value in dataclasses.asdict(options).items() if applies(name, options.method)}
     del settings["access_token"]
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 

@@ -1,8 +1,8 @@
 """The options of a fine-tuning run. Flags, recipe keys, Python arguments and `--help` all derive from these."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NoReturn
 
 from litlora.errors import OptionError
 from litlora.options.data import DataOptions
@@ -10,7 +10,29 @@ from litlora.options.data import DataOptions
 Precision = Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"]
 WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none"]
 Quantize = Literal["nf4", "int8", "bnb.nf4", "bnb.nf4-dq", "bnb.int8-training"]
+Method = Literal["lora", "full"]
 Accelerator = Literal["auto", "cuda", "mps", "cpu"]
+
+_ONLY_FOR_LORA = ("quantize", "matmul")  # And every option that begins with lora_
+_ONLY_FOR_FULL = ("random_weights",)
+
+
+def applies(name: str, method: str) -> bool:
+    return not (name.startswith("lora_") or name in _ONLY_FOR_LORA) if method == "full" else name not in _ONLY_FOR_FULL
+
+
+def refuse_for(name: str, method: str) -> NoReturn:
+    trains, other = ("every weight, in float32", "lora") if method == "full" else ("only adapters", "full")
+    raise OptionError(
+        f"{name} does not apply to finetune_{method}, which trains {trains}. Remove it, or use finetune_{other}."
+    )
+
+
+def own_defaults(method: str, random_weights: bool = False) -> dict[str, Any]:
+    """Those that differ from the dataclasses'."""
+    if method != "full":
+        return {}
+    return {"method": method, "out_dir": "out/finetune/full", "optimizer.lr": 3e-4 if random_weights else 2e-5}
 
 
 def _require(name: str, value: float | None, lowest: float, below: float = math.inf) -> None:
@@ -97,25 +119,32 @@ class OptimizerOptions:
     """AdamW."""
 
     lr: float = 2e-4
-    """The peak learning rate."""
+    """The peak learning rate. `finetune_full` takes 2e-5, or 3e-4 from random weights."""
     weight_decay: float = 0.0
-    """Decoupled decay of the adapters' weights."""
+    """Decoupled decay of the adapters, or in full fine-tuning of every matrix, and not of norms and biases."""
     betas: tuple[float, float] = (0.9, 0.999)
     """Decay rates of the gradient's mean and of its square."""
+    eps: float = 1e-8
+    """Added to the root of the mean square, which divides each update."""
 
     def __post_init__(self) -> None:
         _require("optimizer.lr", self.lr, 0)
         _require("optimizer.weight_decay", self.weight_decay, 0)
+        _require_positive("optimizer.eps", self.eps)
         for beta in self.betas:
             _require("optimizer.betas", beta, 0, below=1)
 
 
 @dataclass(frozen=True)
 class FinetuneOptions:
-    """Train LoRA adapters."""
+    """The model, and how it is trained."""
 
     checkpoint_dir: str = ""
     """The model: a Hugging Face folder, a hub id, or `checkpoints/org/name`, which is downloaded there if absent."""
+    method: Method = "lora"
+    """What trains. `finetune_lora` and `finetune_full` each set it, so it is for recipes, `plan` and `inspect_data`."""
+    random_weights: bool = False
+    """Start from random weights. Only the model's config and tokenizer are read."""
     out_dir: str = "out/finetune/lora"
     """Where the run is written. If it holds a run already, the new one goes to a numbered sibling."""
     resume: bool = False
@@ -171,7 +200,7 @@ class FinetuneOptions:
     logger_name: Literal["csv"] = "csv"
     """The logger that writes to `logs/`."""
     seed: int = 1337
-    """Fixes the adapters' start, the validation split, the order of the data and dropout."""
+    """Fixes the starting values, the validation split, the order of the data and dropout."""
     access_token: str | None = field(default=None, repr=False)
     """A Hugging Face token for gated models. Unset, `HF_TOKEN` or the stored login. It is never written anywhere."""
 
@@ -184,10 +213,19 @@ class FinetuneOptions:
             _require_positive(name, getattr(self, name))
         _require("lora_dropout", self.lora_dropout, 0, below=1)
         _require("seed", self.seed, 0, below=2**63)
+        for option in fields(self):
+            if not applies(option.name, self.method) and getattr(self, option.name) not in (option.default, []):
+                refuse_for(option.name, self.method)
+        if self.method == "full" and self.wrap_policy in ("frozen_linear", "ignored_states"):
+            raise OptionError(f"wrap_policy {self.wrap_policy} needs frozen weights. Use auto, block or none.")
         if not self.adapted_parts:
             raise OptionError("Every lora_* target is false, so nothing would train. Set one, such as lora_query.")
         if self.train.min_lr > self.optimizer.lr:
             raise OptionError(f"train.min_lr ({self.train.min_lr}) must not exceed optimizer.lr ({self.optimizer.lr}).")
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.seed is None else self.data.seed
 
     @property
     def adapted_parts(self) -> frozenset[str]:

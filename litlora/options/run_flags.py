@@ -10,13 +10,17 @@ import yaml
 from litlora.errors import OptionError
 from litlora.options import litgpt
 from litlora.options.parsing import OPTION_NAMES, option_parser, parse_options, read_value, recipe_text, refuse_unknown
+from litlora.options.run import Method, applies, refuse_for
+
+_METHODS: dict[str, Method] = {"finetune_lora": "lora", "finetune_full": "full"}
 
 
 def parse_run_flags(command: str, summary: str, arguments: list[str], json_help: str | None) -> dict[str, Any]:
     """Only the flags that were typed, so that they beat the recipe and the defaults don't."""
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
     usage = f"litlora {command} [MODEL] [--config RECIPE] [--data FILE] [--OPTION VALUE ...]"
-    parser = option_parser(prog=f"litlora {command}", description=summary, usage=usage)
+    method = _METHODS.get(command)
+    parser = option_parser(method, prog=f"litlora {command}", description=summary, usage=usage)
     parser.add_argument("model", nargs="?", metavar="MODEL", help="Short for --checkpoint_dir.")
     parser.add_argument(
         "--config",
@@ -37,13 +41,15 @@ def parse_run_flags(command: str, summary: str, arguments: list[str], json_help:
         flag = re.match(r"--(\w[\w.-]*)", argument)
         if flag and flag[1] not in known and not flag[1].startswith("data.template_kwargs."):
             refuse_unknown(flag[1], known)
+        if flag and method and not applies(flag[1], method):
+            refuse_for(flag[1], method)
     settings = parser.parse_args(arguments, defaults=False).as_dict()
     model = settings.pop("model", None)
     if model and settings.setdefault("checkpoint_dir", model) != model:
         raise OptionError(f"Two models were named: {model} and {settings['checkpoint_dir']}. Keep one.")
     settings |= unchecked
     if settings.pop("print_config", False):
-        _print_config(settings)
+        _print_config(settings, method)
         raise SystemExit(0)
     return settings
 
@@ -81,11 +87,11 @@ def _set_aside(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     return unchecked, rest
 
 
-def _print_config(settings: dict[str, Any]) -> None:
+def _print_config(settings: dict[str, Any], method: Method | None) -> None:
     options = {name: value for name, value in settings.items() if name not in ("config", "json")}
     if "config" not in settings:
         options.setdefault("checkpoint_dir", "MODEL")
-    print(recipe_text(parse_options(None, settings.get("config"), options)[0]), end="")
+    print(recipe_text(parse_options(None, settings.get("config"), options, method)[0]), end="")
 
 
 def _expand_data(arguments: list[str]) -> list[str]:

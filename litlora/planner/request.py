@@ -32,6 +32,8 @@ class Request:
     @property
     def lora(self) -> LoRAConfig:
         options, layers = self.options, self.checkpoint.config.layers
+        if options.method == "full":
+            return LoRAConfig(every_weight=True)
         adapted_layers = 0 if options.adapted_parts == {"head"} else options.lora_layers or layers
         return LoRAConfig(
             parts=options.adapted_parts,

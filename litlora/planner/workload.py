@@ -46,7 +46,7 @@ class Workload:
 
     @cached_property
     def _first_updates(self) -> list[Update]:
-        return list(itertools.islice(updates(self.train, self.options.train, self.options.seed), _SAMPLED_UPDATES))
+        return list(itertools.islice(updates(self.train, self.options.train, self.options.data_seed), _SAMPLED_UPDATES))
 
 
 def pass_sizes(hands: list[list[MicroBatch]]) -> list[int]:

@@ -50,7 +50,7 @@ def warm_up_graphs(trainer: Trainer) -> None:
 
 
 def _first_update(trainer: Trainer) -> Update:
-    return next(updates(trainer.job.train, trainer.job.options.train, trainer.job.options.seed))
+    return next(updates(trainer.job.train, trainer.job.options.train, trainer.job.options.data_seed))
 
 
 def _same_loss(first: float, second: float) -> bool:

@@ -70,4 +70,4 @@ def _rate_too_high(trainer: Trainer) -> str:
 
 def _update(trainer: Trainer, step: int) -> Update:
     job = trainer.job
-    return next(itertools.islice(updates(job.train, job.options.train, job.options.seed), step - 1, None))
+    return next(itertools.islice(updates(job.train, job.options.train, job.options.data_seed), step - 1, None))

@@ -30,7 +30,7 @@ def fit(
     """The updates that remain, with the validations and saves between them. Returns why it ended."""
     job, options, first_step = trainer.job, trainer.job.options, progress.step
     pace = Pace(trainer, progress, report)
-    for update in itertools.islice(updates(job.train, options.train, options.seed), first_step, None):
+    for update in itertools.islice(updates(job.train, options.train, options.data_seed), first_step, None):
         if validator.is_due():
             validator.run()
         with progress.waiting:

@@ -17,7 +17,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdapterOptimizer:
-    """Fused AdamW on this rank's part of the adapters, with clipping and float16's loss scaling.
+    """Fused AdamW on this rank's part of what is trained, with clipping and float16's loss scaling.
 
     Passes add to `loss_sum` and to gradients that are views of one buffer. That buffer never moves, as CUDA graphs
     require, and ranks exchange it in one call.
@@ -36,7 +36,15 @@ class AdapterOptimizer:
             shard.grad = view.view_as(shard)
             parameter.grad = _laid_out_like(parameter, shard.grad)
         settings = options.optimizer
-        self._adamw = torch.optim.AdamW(shards, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
+        decays = [settings.weight_decay if shard.dim() > 1 or not model.lora.every_weight else 0.0 for shard in shards]
+        groups = [
+            {
+                "params": [shard for shard, own in zip(shards, decays, strict=True) if own == decay],
+                "weight_decay": decay,
+            }
+            for decay in dict.fromkeys(decays)
+        ]
+        self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
         for shard in shards:  # AdamW would wait for the first update, but resuming fills these before it.
             moments = {name: torch.zeros_like(shard) for name in _MOMENTS}
             self._adamw.state[shard] = {"step": torch.zeros((), device=ranks.device), **moments}
@@ -48,7 +56,7 @@ class AdapterOptimizer:
         self._sums.zero_()
 
     def step(self, trained_tokens: int, learning_rate: float) -> Tensor:
-        """Returns the mean loss and the gradient's norm. If that is not finite, the adapters stay as they were."""
+        """Returns the mean loss and the gradient's norm. If that is not finite, the parameters stay as they were."""
         if self._shard_ranks:  # FSDP has averaged the gradients over all ranks, and each holds a part of the result.
             copies = self._ranks.count // self._shard_ranks
             loss, squares = self._ranks.sum_(torch.stack([self.loss_sum, self._squared_norm() / copies]))
@@ -62,7 +70,8 @@ class AdapterOptimizer:
         self.gradients.mul_(to_mean * clip)
         failed = ~norm.isfinite()
         self.gradients.masked_fill_(failed, 0)
-        self._adamw.param_groups[0]["lr"] = learning_rate
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
         self._adamw.found_inf = failed.float()  # type: ignore[attr-defined]  # How GradScaler tells fused AdamW to skip.
         self._adamw.step()
         if self._scaling:

@@ -52,6 +52,11 @@ class Result:
     plan: Plan
     ranks: list[RankMemory]
 
+    @property
+    def model_dir(self) -> Path:
+        """`final/`, by a name that suits full fine-tuning."""
+        return self.adapter_dir
+
     def save(self) -> None:
         # JSON has no NaN or infinity, so such a loss becomes null.
         summary = json.loads(json.dumps(asdict(self), default=str), parse_constant=lambda _: None)
@@ -77,7 +82,8 @@ class Result:
         spent = asdict(self.seconds)
         shares = " | ".join(f"{name} {seconds / sum(spent.values()):.1%}" for name, seconds in spent.items())
         speed = f"{self.tokens:,} tokens in {self.train_seconds:.1f} s ({self.tokens_per_second:,.0f} tok/s)"
-        return "\n".join([*table, f"Time | {shares}", f"Trained on {speed}. The adapter is in {self.adapter_dir}"])
+        trained = "adapter" if self.plan.memory.weights_gib else "model"
+        return "\n".join([*table, f"Time | {shares}", f"Trained on {speed}. The {trained} is in {self.adapter_dir}"])
 
 
 def _from_json(kind: Any, value: Any) -> Any:

@@ -85,6 +85,7 @@ def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Train
 def _opening_lines(job: Job, model: GPT, plan: Plan) -> str:
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(math.prod(shape) for _, shapes in job.checkpoint.stored_shapes(model) for shape in shapes.values())
+    frozen -= trainable if model.lora.every_weight else 0
     summary = plan_line(plan, job.request, job.devices)
     return f"Parameters: {trainable:,} trainable, {frozen:,} frozen\n{summary}"
 

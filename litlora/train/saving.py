@@ -9,6 +9,9 @@ from pathlib import Path
 from torch import Tensor
 
 from litlora.checkpoint.adapter import write_adapter
+from litlora.checkpoint.hub import Source
+from litlora.checkpoint.side_files import write_tokenizer
+from litlora.checkpoint.whole_model import write_whole_model
 from litlora.errors import OptionError
 from litlora.model.gpt import GPT
 from litlora.options.parsing import write_recipe
@@ -30,8 +33,12 @@ _FINAL_BYTES, _CHECKPOINT_BYTES = 8, 16
 
 def write_model_files(folder: Path, model: GPT, job: Job, values: Mapping[str, Tensor]) -> None:
     """What users load. It runs on the writer's thread, so it takes only shapes from `model`, and `values` by name."""
-    write_adapter(folder, model, job.checkpoint, values)
-    job.tokenizer.save(folder)
+    if model.lora.every_weight:
+        write_whole_model(folder, model, job.checkpoint, values)
+        write_tokenizer(folder, Source(job.checkpoint.source.folder), job.tokenizer, None)  # Saving never asks the hub.
+    else:
+        write_adapter(folder, model, job.checkpoint, values)
+        job.tokenizer.save(folder)
     write_recipe(job.options, folder / "hyperparameters.yaml")
 
 

@@ -1,0 +1,18 @@
+"""`litlora finetune_full`."""
+
+from typing import Any
+
+from litlora.commands.finetune_lora import finetune
+from litlora.options.parsing import PathLike, parse_options
+from litlora.train.result import Result
+
+
+def finetune_full(checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, **options: Any) -> Result:
+    """Train every weight, and return the run's figures. Its `model_dir` is a Hugging Face folder.
+
+    Args:
+        checkpoint_dir: A Hugging Face folder or a hub id. A recipe may name it instead.
+        config: A YAML recipe.
+        **options: Those of `litlora finetune_full --help`, given as for `finetune_lora`.
+    """
+    return finetune(*parse_options(checkpoint_dir, config, options, method="full"))
