@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from litlora.commands.download import download
     from litlora.commands.evaluate import evaluate
     from litlora.commands.export_gguf import export_gguf
+    from litlora.commands.finetune_full import finetune_full
     from litlora.commands.finetune_lora import finetune_lora
     from litlora.commands.generate import generate
     from litlora.commands.inspect_data import inspect_data
@@ -30,6 +31,7 @@ __all__ = [
     "download",
     "evaluate",
     "export_gguf",
+    "finetune_full",
     "finetune_lora",
     "generate",
     "inspect_data",

@@ -35,6 +35,7 @@ class Command:
 
 COMMANDS = {
     "finetune_lora": Command("Train LoRA adapters on one device or several."),
+    "finetune_full": Command("Train every weight, from a checkpoint or from scratch."),
     "plan": Command(
         "Show the settings and the memory of a run with the same flags, from config.json alone.",
         json_help="Print the plan as JSON.",
