@@ -58,6 +58,8 @@ class SharedWeights:
                 )
         assign(model, adapters)
         for layer in model.adapted_layers().values():
+            # Made once, not for each token.
+            _put(layer, "lora_a", layer.lora_a.detach().to(layer.dtype))
             layer._up = functools.cache(torch.no_grad()(layer._up))  # type: ignore[method-assign]
         if not self.placement.is_whole:
             self._route(model, streamed)
@@ -123,7 +125,7 @@ class _Mover:
         return self._last[device][1]
 
 
-def _put(model: GPT, name: str, tensor: Tensor) -> None:
+def _put(model: nn.Module, name: str, tensor: Tensor) -> None:
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
     setattr(module, leaf, nn.Parameter(tensor, requires_grad=getattr(module, leaf).requires_grad))

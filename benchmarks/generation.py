@@ -1,0 +1,93 @@
+"""Time greedy generation beside Transformers, without and with an adapter of rank 16 on all seven projections.
+
+    python -m benchmarks.generation
+    python -m benchmarks.generation --model 8b --new_tokens 256 --batch_sizes 1 32
+
+Both get the same prompts and write the same number of tokens. The time includes reading the prompts, and is the best of
+the rounds, in which the two take turns.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import litlora
+from benchmarks import workloads
+from litlora.inference.answers import AnswerBatch, Request
+from litlora.inference.llm import LLM
+from litlora.inference.prompts import Prompt
+from litlora.options.inference import SamplingOptions
+
+
+def ours(llm: LLM, prompts: torch.Tensor, count: int) -> None:
+    """All that `generate` does for each token, decoding the text included."""
+    endless = replace(llm.tokenizer, stop_ids=frozenset())
+    requests = [Request(Prompt(prompt), count) for prompt in prompts.tolist()]
+    assert all(a.tokens == count for a in AnswerBatch(llm.cached(), endless, requests, SamplingOptions()).finished())
+
+
+def theirs(model: torch.nn.Module, prompts: torch.Tensor, count: int) -> None:
+    prompts = prompts.to(model.device)
+    settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "repetition_penalty": 1.0}
+    written = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=count, **settings)
+    assert len(written.tolist()[0]) == prompts.shape[1] + count
+
+
+def seconds(clock: Callable[[], float], write: Callable[..., None], *arguments: object) -> float:
+    began = clock()
+    write(*arguments)
+    return clock() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="Or 1b or 8b, with random weights.")
+    parser.add_argument("--precision")
+    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--prompt_tokens", type=int, default=64)
+    parser.add_argument("--new_tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--cpu_time", action="store_true", help="For one thread on a machine that is not idle.")
+    args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
+
+    with tempfile.TemporaryDirectory() as scratch:
+        name = (
+            workloads.write_model(args.model, Path(scratch, "model")) if args.model in workloads.SHAPES else args.model
+        )
+        llm = litlora.load(name, precision=args.precision)
+        folder, dtype = llm.source.checkpoint.source.folder, llm.model.dtypes.weights
+        peer = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(llm.placement.device).eval()
+        print(f"{args.model} in {dtype} on {llm.placement.device}, {torch.get_num_threads()} threads\n")
+        print("| Adapter | Batch | litlora, tok/s | Transformers, tok/s | Ratio |\n|---|---|---|---|---|")
+        for adapted in (False, True):
+            if adapted:
+                peer = get_peft_model(peer, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")).eval()
+                peer.save_pretrained(Path(scratch, "adapter"))
+                llm.load_adapter(Path(scratch, "adapter"), check_base=False)
+            for rows in args.batch_sizes:
+                prompts = torch.randint(
+                    100, 200, (rows, args.prompt_tokens), generator=torch.Generator().manual_seed(0)
+                )
+                sides = ((ours, llm), (theirs, peer))
+                for write, model in sides:
+                    write(model, prompts, 3)
+                rounds = [
+                    [seconds(clock, *side, prompts, args.new_tokens) for side in sides] for _ in range(args.rounds)
+                ]
+                fast, slow = (rows * args.new_tokens / min(times) for times in zip(*rounds, strict=True))
+                print(
+                    f"| {'rank 16' if adapted else 'none'} | {rows} | {fast:,.1f} | {slow:,.1f} | {fast / slow:.2f} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
