@@ -7,20 +7,7 @@ from peft import LoraConfig, get_peft_model
 import litlora
 from litlora.batch import Batch
 from tests import oracles, tiny
-
-FACTS = {"ash?": "grey", "oak?": "brown bark"}
-
-
-@pytest.fixture(scope="module")
-def overfitted(tied_llama, tmp_path_factory):
-    return litlora.finetune_lora(
-        tied_llama,
-        data=[{"prompt": prompt, "completion": answer} for prompt, answer in FACTS.items()],
-        **{"data.val_split_fraction": 0, "train.max_steps": 100, "optimizer.lr": 0.01},
-        lora_head=True,
-        precision="32-true",
-        out_dir=tmp_path_factory.mktemp("overfitted"),
-    )
+from tests.commands.conftest import FACTS
 
 
 def test_a_model_says_what_it_learned_and_stops(overfitted, tied_llama):

@@ -12,6 +12,7 @@ from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.train.graphs import GraphedPass
 from tests import oracles, tiny
+from tests.families.variants import write_variant
 from tests.model.test_generate import small_passes, together  # noqa: F401
 
 EXACT = {"accelerator": "cpu", "precision": "32-true"}
@@ -89,6 +90,12 @@ def test_spreading_and_streaming_change_nothing(options, peft_adapters, untied_q
     for unit, where in llm.placement.places.items():
         held = [not p.is_meta for p in llm.model.get_submodule(unit).parameters() if not p.requires_grad]
         assert set(held) == {where.home == "device"}
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "gemma3", "qwen3_moe"])
+def test_other_families_stream_too(variant, tmp_path):
+    llm = litlora.load(write_variant(variant, tmp_path), stream_layers=True, devices=2, **EXACT)
+    assert_predicts_as(llm, oracles.transformers_model(tmp_path))
 
 
 def test_blocks_wait_in_host_memory(peft_adapters):

@@ -2,19 +2,19 @@ import pytest
 import torch
 
 from litlora.batch import Batch
+from litlora.families import FAMILIES
 from litlora.model.cached import CachedModel
 from litlora.model.generate import continue_tokens, generate
 from tests import oracles, tiny
-from tests.model.test_gpt import VARIANTS
+from tests.families.variants import write_variant
 
 PROMPTS = [[5, 80, 13, 200], list(range(40, 59)), [7], list(range(100, 128))]
 LIMITS = [30, 9, 14, 5]
-CASES = {name: VARIANTS[name] for name in ("llama", "mistral window", "qwen3 window", "dynamic")}
 
 
 def transformers_answer(folder, prompt, count):
     oracle = oracles.transformers_model(folder)  # A new one, as dynamic RoPE remembers the longest text.
-    written = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    written = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None)
     return written[0, len(prompt) :].tolist()
 
 
@@ -31,10 +31,9 @@ def small_passes(monkeypatch):
     monkeypatch.setattr("litlora.model.generate.USUAL_ANSWER", 2)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_greedy_generation_equals_transformers(case, tmp_path, small_passes):
-    model_type, settings = CASES[case]
-    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, model_type, **settings))
+@pytest.mark.parametrize("variant", [*FAMILIES, "llama dynamic", "phi3 longrope", "falcon grouped"])
+def test_greedy_generation_equals_transformers(variant, tmp_path, small_passes):
+    model, _ = tiny.load_model(write_variant(variant, tmp_path))
     expected = [transformers_answer(tmp_path, *pair) for pair in zip(PROMPTS, LIMITS, strict=True)]
     assert together(CachedModel(model)) == expected
     first = expected[0]
@@ -45,7 +44,7 @@ def test_greedy_generation_equals_transformers(case, tmp_path, small_passes):
 @torch.no_grad()
 def test_longrope_turns_the_earlier_keys_anew_at_its_switch(tmp_path, small_passes):
     """As Transformers does for Phi-3, and as a pass over the whole text does."""
-    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, "llama", **VARIANTS["longrope"][1]))
+    model, _ = tiny.load_model(write_variant("llama longrope", tmp_path))
     oracle = oracles.transformers_model(tmp_path)
     for prompt, answer in zip(PROMPTS, together(CachedModel(model)), strict=True):
         texts = [torch.tensor([prompt + answer[:count]]) for count in range(len(answer))]
@@ -55,10 +54,10 @@ def test_longrope_turns_the_earlier_keys_anew_at_its_switch(tmp_path, small_pass
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("variant", "computed"),
-    [("llama", [10, 12, 1, 27, 5]), ("dynamic", [10, 12, 1, 35, 40]), ("longrope", [10, 12, 1, 35, 5])],
+    [("llama", [10, 12, 1, 27, 5]), ("llama dynamic", [10, 12, 1, 35, 40]), ("llama longrope", [10, 12, 1, 35, 5])],
 )
 def test_a_beginning_is_reused_unless_its_keys_would_differ(variant, computed, tmp_path):
-    model, _ = tiny.load_model(tiny.write_checkpoint(tmp_path, "llama", **VARIANTS[variant][1]))
+    model, _ = tiny.load_model(write_variant(variant, tmp_path))
     text = list(range(40))
     prompts = [text[:10], text[:8] + [99] * 12, text[:8], text[:35], text]
     expected, counts = [model(Batch.continuing(prompt)) for prompt in prompts], []

@@ -1,0 +1,112 @@
+"""Exact match on WikiSQL before and after the run of tutorials/first-finetune.md, beside PEFT with the same settings.
+
+    python -m benchmarks.wikisql FOLDER
+
+FOLDER holds train.jsonl, valid.jsonl and test.jsonl. PEFT gets the same tokens in the same updates, at the same
+learning rates, and its answers are written by Transformers.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
+
+import litlora
+from benchmarks.runners import Case
+from litlora.options.parsing import parse_options
+from litlora.parallel.devices import Devices
+from litlora.planner.abilities import native_precision
+from litlora.train.schedule import learning_rate
+
+MARKER = "\nA: "
+MAX_NEW_TOKENS = 100
+
+
+def train_peft(case: Case) -> torch.nn.Module:
+    job, options = case.job, parse_options(None, None, case.options)[0]
+    torch.manual_seed(options.seed)
+    base = AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"])).to(job["device"])
+    model = get_peft_model(base, LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules="all-linear"))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, betas=options.optimizer.betas, weight_decay=options.optimizer.weight_decay)
+    pad = DataCollatorForSeq2Seq(_tokenizer(job["model"], "right"))
+    for step, rows in enumerate(job["updates"], start=1):
+        optimizer.param_groups[0]["lr"] = learning_rate(step, len(job["updates"]), options)
+        loss = model(**pad(rows).to(job["device"])).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, options.train.max_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"PEFT step {step}: loss {loss.item():.3f}", file=sys.stderr)
+    return model.eval()
+
+
+def transformers_matches(model: torch.nn.Module, folder: str, texts: list[str]) -> list[bool]:
+    tokenizer, matches = _tokenizer(folder, "left"), []
+    for first in range(0, len(texts), 25):
+        parts = [text.rpartition(MARKER) for text in texts[first : first + 25]]
+        prompts = tokenizer([before + MARKER.rstrip() for before, _, _ in parts], padding=True, return_tensors="pt")
+        written = model.generate(**prompts.to(model.device), max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
+        answers = tokenizer.batch_decode(written[:, prompts.input_ids.shape[1] :], skip_special_tokens=True)
+        matches += [
+            answer.partition("\n")[0].strip() == part[2].strip() for answer, part in zip(answers, parts, strict=True)
+        ]
+    return matches
+
+
+def _tokenizer(folder: str, side: str) -> AutoTokenizer:
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side=side, clean_up_tokenization_spaces=False)
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def show(name: str, loss: float, matches: list[bool]) -> None:
+    share = sum(matches) / len(matches)
+    print(f"| {name} | {loss:.3f} | {share:.0%} | {math.sqrt(share * (1 - share) / len(matches)):.0%} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--tools", nargs="+", choices=["litlora", "peft"], default=["litlora", "peft"])
+    parser.add_argument("--seed", type=int, default=1337)
+    args = parser.parse_args()
+    device, test = Devices.choose("auto").type, args.folder / "test.jsonl"
+    options = {
+        "checkpoint_dir": args.model,
+        "data.path": str(args.folder),
+        "data.response_marker": MARKER,
+        "optimizer.lr": 1e-3,
+        "seed": args.seed,
+        "accelerator": device,
+        "precision": native_precision(torch.device(device)),
+    }
+    print("| Model | Test loss | Exact match | Standard error |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        if "litlora" in args.tools:
+            with contextlib.redirect_stdout(sys.stderr):
+                run = litlora.finetune_lora(**options, out_dir=Path(scratch, "run"))
+                report = litlora.evaluate(run.out_dir, data=test, stop="\n", max_new_tokens=MAX_NEW_TOKENS)
+            for name, result in (("Base", report["base"]), ("litlora", report["tuned"])):
+                show(name, result["loss"], [answer["match"] for answer in result["answers"]])
+        if "peft" in args.tools:
+            case = Case("wikisql", options, 0, Path(scratch))
+            model = train_peft(case)
+            model.save_pretrained(Path(scratch, "peft"))
+            with contextlib.redirect_stdout(sys.stderr):
+                data = {"path": test, "response_marker": MARKER}
+                report = litlora.evaluate(Path(scratch, "peft"), data=data, exact_match=False, compare=False)
+            texts = [json.loads(line)["text"] for line in test.read_text(encoding="utf-8").splitlines()]
+            show("PEFT", report["tuned"]["loss"], transformers_matches(model, case.job["model"], texts))
+
+
+if __name__ == "__main__":
+    main()
