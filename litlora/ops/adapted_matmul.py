@@ -52,6 +52,8 @@ def adapted_matmul(
     `ends_block` says that no backward pass reads the result or anything that is made from it within the block, so that
     recomputation can leave it out. `tables` are those of a layout that has them.
     """
+    if _needs_no_op(arithmetic):
+        return exact_product(x, weight, x @ down.T, up)
     return _Matmul.apply(x, weight, down, None, up, arithmetic, ends_block, tables)
 
 
@@ -65,7 +67,14 @@ def frozen_matmul(
     tables: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + low @ up.T`, for a layer with no adapters or with adapters that don't read `x` as it is."""
+    if _needs_no_op(arithmetic):
+        return exact_product(x, weight, low, up)
     return _Matmul.apply(x, weight, None, low, up, arithmetic, ends_block, tables)
+
+
+def _needs_no_op(arithmetic: str) -> bool:
+    """Going through autograd and a custom op takes a tenth of a small model's time for a generated token."""
+    return arithmetic == "exact" and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
 class _Matmul(torch.autograd.Function):
