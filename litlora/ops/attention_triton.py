@@ -132,13 +132,14 @@ class _CappedAttention(torch.autograd.Function):
         padded = max(16, triton.next_power_of_2(size))
         layout = (batch.token_bounds, batch.key_bounds, window or 2**30, scale, float(cap), heads, groups, size, padded)
 
-        def launch(kernel: Any, programs: int, elements: int, *tensors: Tensor | None) -> None:
-            held = min(128, elements // padded)  # So that every card from compute capability 8.0 has room for them.
+        def launch(kernel: Any, programs: int, elements: int, warps: int, *tensors: Tensor | None) -> None:
+            # The held tile's elements and the warps are the most that fit the registers and 99 KiB of shared memory.
+            held = min(128, elements // padded)
             grid = (triton.cdiv(batch.longest, held), programs, len(batch.token_bounds) - 1)
-            kernel[grid](*tensors, *layout, held, _STREAMED, num_warps=4, num_stages=2)
+            kernel[grid](*tensors, *layout, held, _STREAMED, num_warps=warps, num_stages=2)
 
         y, log_totals = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        launch(queries_kernel, heads, 2**14, q, k, v, y, log_totals, None, None, None)
+        launch(queries_kernel, heads, 2**14, 8, q, k, v, y, log_totals, None, None, None)
         ctx.save_for_backward(q, k, v, y, log_totals)
         ctx.launch = launch
         return y
@@ -147,6 +148,6 @@ class _CappedAttention(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, y, log_totals = ctx.saved_tensors
         d_y, (d_q, d_k, d_v, means) = d_y.contiguous(), map(torch.empty_like, (q, k, v, log_totals))
-        ctx.launch(queries_kernel, q.shape[1], 2**13, q, k, v, y, log_totals, d_y, d_q, means)
-        ctx.launch(keys_kernel, k.shape[1], 2**13, q, k, v, log_totals, d_y, d_k, d_v, means)
+        ctx.launch(queries_kernel, q.shape[1], 2**13, 4, q, k, v, y, log_totals, d_y, d_q, means)
+        ctx.launch(keys_kernel, k.shape[1], 2**13, 8, q, k, v, log_totals, d_y, d_k, d_v, means)
         return d_q, d_k, d_v, None, None, None, None

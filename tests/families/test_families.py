@@ -2,14 +2,12 @@
 
 import pickle
 import shutil
-import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
-from litlora.checkpoint.adapter import to_peft, write_adapter
 from litlora.families import FAMILIES
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.parallel.launch import launch
@@ -17,15 +15,11 @@ from litlora.parallel.placement import Placement
 from litlora.parallel.shards import assign, gather_adapters, load_frozen, whole
 from litlora.parallel.wrap import shard
 from tests import oracles, tiny
-from tests.families.variants import VARIANTS, spell_as_transformers_4, write_variant
+from tests.families.peft_oracle import assert_gradients_equal, exported_to_peft
+from tests.families.variants import VARIANTS, spell_as_transformers_4
 
 EVERYTHING = LoRAConfig(tiny.BLOCK_PARTS | {"head"}, rank=4, alpha=5)
 POLICIES = ("block", "ignored_states", "frozen_linear")
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: write_variant(name, tmp_path_factory.mktemp("model")) for name in VARIANTS}
 
 
 def packed(model):
@@ -62,34 +56,6 @@ def on_two_ranks(folders):
         for policy in (POLICIES if name in FAMILIES else [POLICIES[index % 3]])
     }
     return pickle.loads(launch(sharded_outcomes, cases, 2, "cpu", lambda event: None))
-
-
-def exported_to_peft(model, checkpoint, folder):
-    write_adapter(folder, model, checkpoint, gather_adapters(model))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")
-        return oracles.peft_model(checkpoint.source.folder, folder)
-
-
-def as_peft_loads_them(gradients, oracle):
-    """PEFT stacks a block's experts, with zeros in B between the gate and the up projection. Those entries get NaN."""
-    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
-
-    values, ones = (
-        convert(oracle, oracle.peft_config["default"], tensors)
-        for tensors in (gradients, {name: torch.ones_like(gradient) for name, gradient in gradients.items()})
-    )
-    return {name: value / ones[name] for name, value in values.items()}
-
-
-def assert_gradients_equal(model, checkpoint, gradients, oracle):
-    ours = as_peft_loads_them(to_peft(model, checkpoint, gradients), oracle)
-    expected = {name: parameter.grad for name, parameter in oracles.peft_parameters(oracle).items()}
-    assert ours.keys() == expected.keys()
-    for name, gradient in ours.items():
-        held = ~gradient.isnan()
-        assert held.float().mean() >= 0.5
-        assert tiny.relative_error({name: gradient[held]}, {name: expected[name][held]}) < 1e-4, name
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -1,0 +1,145 @@
+"""What every family must have beyond its mathematics: generation, quantisation, whole runs and adapters both ways."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+import litlora
+from litlora.checkpoint.folder import Checkpoint
+from litlora.families import FAMILIES
+from litlora.model.compiling import compile_blocks
+from litlora.model.config import LoRAConfig
+from litlora.model.generate import generate
+from litlora.model.savers import Savers, Saving
+from tests import oracles, runs, tiny
+from tests.families.peft_oracle import assert_gradients_equal, exported_to_peft
+
+BLOCKS = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5)
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@torch.no_grad()
+def assert_same_logits(model, oracle):
+    examples = tiny.random_examples()
+    batch, order = tiny.one_batch(examples)
+    expected = oracles.logits_and_targets(oracle, examples, order)[0]
+    torch.testing.assert_close(model(replace(batch, targets=None)), expected, atol=1e-4, rtol=1e-5)
+
+
+@every_family
+def test_greedy_generation_equals_transformers(family, folders):
+    model, prompt = tiny.load_model(folders[family])[0], [5, 80, 13, 200]
+    oracle = oracles.transformers_model(folders[family])
+    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=-1)
+    assert generate(model, prompt, 12, stop_ids=()) == expected[0, 4:].tolist()
+
+
+@every_family
+def test_a_quantised_model_equals_a_dense_one_of_the_rounded_weights(family, folders, tmp_path):
+    quantised, checkpoint = tiny.load_model(folders[family], BLOCKS, quantize="nf4")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folders[family] / "model.safetensors").items()}
+    for name, weight in checkpoint.rounded_weights("nf4").items():
+        rows = weight.rows(0, weight.shape[0])
+        tensors[name] = rows.T.contiguous() if checkpoint.family.transposed else rows
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text((folders[family] / "config.json").read_text())
+    batch, dense = tiny.one_batch(tiny.random_examples())[0], tiny.load_model(tmp_path, BLOCKS)[0]
+    assert all(block.down.layout is not None for block in quantised.blocks)
+    assert tiny.relative_error(*(tiny.adapter_gradients(model, batch)[1] for model in (quantised, dense))) < 1e-4
+
+
+@every_family
+def test_savers_and_packing_change_nothing_even_under_dropout(family, folders):
+    lora, examples = replace(BLOCKS, dropout=0.2), tiny.random_examples()
+    plain, saving = (tiny.load_model(folders[family], lora)[0] for _ in range(2))
+    Saving(saving, tiny.CPU, Savers(recomputed_blocks=2, mlp_tile=70))
+    batches = [tiny.one_batch(examples, (0, 1), share_prefixes=False, bucketed=b)[0] for b in (False, True)]
+    expected = tiny.adapter_gradients(plain, batches[0])[1]
+    assert tiny.relative_error(tiny.adapter_gradients(saving, batches[1])[1], expected) < 1e-4
+    undropped = tiny.adapter_gradients(plain, replace(batches[0], dropout_keys=None))[1]
+    assert tiny.relative_error(undropped, expected) > 0.05
+
+
+@every_family
+@pytest.mark.parametrize("precision", ["bf16-true", "16-mixed"])
+def test_16_bits_stay_near_float32(family, precision, folders):
+    batch = tiny.one_batch(tiny.random_examples())[0]
+    (loss, gradients), (exact_loss, exact) = (
+        tiny.adapter_gradients(tiny.load_model(folders[family], BLOCKS, p)[0], batch) for p in (precision, "32-true")
+    )
+    assert loss.item() == pytest.approx(exact_loss.item(), rel=1e-2)
+    assert tiny.relative_error(gradients, exact) < 0.3  # Rounding can send a token to another expert.
+
+
+@every_family
+@pytest.mark.parametrize("parts", ["query key value projection", "gate up down head"])
+def test_peft_adapts_only_the_chosen_parts_and_blocks(family, parts, folders, tmp_path):
+    model, checkpoint = tiny.load_model(folders[family], LoRAConfig(frozenset(parts.split()), 4, 5, 0.1, first_layer=1))
+    examples, oracle = tiny.random_examples((21, 9)), exported_to_peft(model, checkpoint, tmp_path)
+    oracles.loss(oracle, examples, range(2), "sum").backward()
+    assert_gradients_equal(model, checkpoint, tiny.adapter_gradients(model, tiny.one_batch(examples)[0])[1], oracle)
+
+
+@pytest.mark.parametrize(
+    ("variant", "key_rows"),
+    [
+        ("gpt2", range(32, 64)),
+        ("phi3", range(32, 48)),
+        ("gpt_neox", [24 * head + 8 + row for head in range(4) for row in range(8)]),
+        ("falcon grouped", [32 * group + 16 + row for group in range(2) for row in range(8)]),
+    ],
+)
+def test_a_fused_projection_that_is_switched_off_stays_untrained(variant, key_rows, folders, small_run, tmp_path):
+    options = {"checkpoint_dir": folders[variant], "lora_key": False, "optimizer.weight_decay": 0.1}
+    adapter = runs.adapter_of(runs.run_together({"run": small_run | options}, 1, tmp_path)["run"])
+    module = Checkpoint.open(str(folders[variant])).peft_module("blocks.1.qkv")
+    assert (adapter[f"base_model.model.{module}.lora_B.weight"] == 0).all(1).nonzero()[:, 0].tolist() == list(key_rows)
+
+
+@pytest.fixture(scope="module")
+def whole_runs(folders, small_run, tmp_path_factory):
+    policies = ("block", "ignored_states", "frozen_linear", "none")
+    options = {
+        family: small_run | {"checkpoint_dir": folders[family], "wrap_policy": policies[index % 4]}
+        for index, family in enumerate(FAMILIES)
+    }
+    return [runs.run_together(options, ranks, tmp_path_factory.mktemp("runs")) for ranks in (1, 2)]
+
+
+@every_family
+def test_a_run_is_the_same_on_two_ranks_and_loads_as_it_does_in_peft(family, whole_runs, folders):
+    alone, together = (results[family] for results in whole_runs)
+    assert together.train_loss == pytest.approx(alone.train_loss, rel=1e-4)
+    model = litlora.load(together.adapter_dir, accelerator="cpu", precision="32-true").model
+    assert_same_logits(model, oracles.peft_model(folders[family], together.adapter_dir))
+
+
+@every_family
+def test_an_adapter_that_peft_made_loads(family, folders, tmp_path):
+    oracle, stored = oracles.transformers_model(folders[family]), Checkpoint.open(str(folders[family]))
+    targets = {"target_modules": "all-linear"}
+    if stored.config.experts:
+        targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+        targets["target_modules"] += ["gate_proj", "up_proj", "down_proj"] * bool(stored.config.experts.dense_blocks)
+    settings = LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, exclude_modules=".*vision_tower.*", **targets)
+    oracle = get_peft_model(oracle, settings).eval()
+    oracle.save_pretrained(tmp_path)
+    assert_same_logits(litlora.load(tmp_path, accelerator="cpu", precision="32-true").model, oracle)
+
+
+@pytest.mark.parametrize("variant", ["falcon grouped", "gemma2", "olmo2", "phi3", "gpt2", "smollm3", "qwen3_moe"])
+def test_blocks_trace_whole_and_for_any_length(variant, folders, monkeypatch):
+    """All of `torch.compile` but the generation of C++, which the tests of the adapters cover."""
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **how: compile_(function, backend="aot_eager", **how))
+    lora = replace(BLOCKS, parts=tiny.BLOCK_PARTS - {"key"})
+    eager, compiled = (tiny.load_model(folders[variant], lora)[0] for _ in range(2))
+    compile_blocks(compiled)
+    for lengths, stance in (((41, 5, 23), "default"), ((9, 14), "fail_on_recompile")):
+        batch = tiny.one_batch(tiny.random_examples(lengths))[0]
+        with torch.compiler.set_stance(stance):
+            gradients = tiny.adapter_gradients(compiled, batch)[1]
+        assert tiny.relative_error(gradients, tiny.adapter_gradients(eager, batch)[1]) < 1e-5

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+import litlora
+from litlora import CheckpointError, OptionError
+from litlora.checkpoint.folder import Checkpoint
+from litlora.model.config import Dtypes, LoRAConfig
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"activation_function": "quick_gelu"}, "activation_function 'quick_gelu'"),
+        ("gpt_neox", {"rope_scaling": {"type": "proportional"}}, "partial_rotary_factor 0.25"),
+        ("falcon", {"alibi": True}, "alibi"),
+        ("falcon", {"new_decoder_architecture": True, "parallel_attn": False}, "without parallel_attn"),
+        ("falcon", {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn 2"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
+        ("smollm3", {"layer_types": ["chunked_attention"] * 36}, "layer type 'chunked_attention'"),
+        ("mixtral", {"num_experts_per_tok": 9}, "9 experts for each token, out of 8"),
+    ],
+)
+def test_a_value_that_we_do_not_implement_is_refused_by_name(model_type, settings, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **settings}))
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(str(tmp_path))
+
+
+def test_a_length_past_the_learned_positions_is_refused(folders):
+    with pytest.raises(OptionError, match="max_seq_length is 257.*only 256 positions"):
+        litlora.inspect_data(folders["gpt2"], train={"max_seq_length": 257})
+
+
+def test_8_bit_arithmetic_is_refused_for_experts(folders):
+    with pytest.raises(OptionError, match="matmul int8.*experts"):
+        Checkpoint.open(str(folders["mixtral"])).empty_model(LoRAConfig(), Dtypes.of("bf16-true", "int8"))
+
+
+def test_a_run_says_once_that_the_models_own_dropout_is_off(folders, small_run, tmp_path, capsys):
+    litlora.finetune_lora(**small_run | {"checkpoint_dir": folders["gpt2"], "out_dir": tmp_path})
+    assert " ".join(capsys.readouterr().out.split()).count("attn_pdrop 0.1, embd_pdrop 0.1, resid_pdrop 0.1") == 1
