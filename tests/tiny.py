@@ -58,9 +58,11 @@ def write_checkpoint(folder, model_type="llama", max_shard_size="1GB", **setting
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(transformers_config(model_type, **settings))
     with torch.no_grad():  # Biases start at 0 and norms at 1, which would hide one that is misplaced.
-        for name, parameter in model.named_parameters():
-            spread = 0.2 if parameter.dim() == 1 else parameter.shape[-1] ** -0.5
-            parameter.normal_(1 if "norm" in name else 0, spread)
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.empty_like(parameter).normal_(0, 0.2))
+            else:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -12,6 +12,7 @@ from litlora.batch import Batch
 from litlora.ops.attention_step import step_attention
 from litlora.ops.attention_tiled import tiled_attention
 from litlora.ops.gather import gather_rows
+from litlora.ops.triton_support import triton_works
 
 
 def attention(
@@ -27,8 +28,13 @@ def attention(
         return step_attention(q, k, v, batch, window, scale, cap)
     if batch.key_index is not None:
         k, v = gather_rows(k, batch.key_index), gather_rows(v, batch.key_index)
-    if cap is None and has_flash_attention(q.device, q.dtype, q.shape[-1]):
-        return flash_attention(q, k, v, batch, window, scale)
+    if has_flash_attention(q.device, q.dtype, q.shape[-1]):
+        if cap is None:
+            return flash_attention(q, k, v, batch, window, scale)
+        if triton_works():
+            from litlora.ops.attention_triton import capped_attention  # CPU builds of torch come without Triton.
+
+            return capped_attention(q, k, v, batch, window, scale, cap)
     sliding = window is not None and window < batch.longest  # Torch's kernel would make the hidden scores too.
     if cap is not None or (q.is_cpu and len(q) > 1 and (q.dtype == torch.bfloat16 or sliding)):
         return tiled_attention(q, k, v, batch, window, scale, cap)

@@ -40,7 +40,7 @@ class Planner:
     def __init__(self, model: GPT, precision: Precision, workload: Workload, hardware: Hardware) -> None:
         self.model, self.precision, self.workload, self.hardware = model, precision, workload, hardware
         self._options, self._longest = workload.options, workload.longest
-        self._block_flops = 4 * sum(layer.inputs * len(layer.weight) for layer in linear_layers(model.blocks[0]))
+        self._block_flops = 4 * sum(layer.inputs * layer.active_outputs for layer in linear_layers(model.blocks[0]))
         self._compiled = self._worth_compiling() if self._options.compile == "auto" else self._options.compile
         self.memory = MemoryModel(model, hardware, self._compiled, self._longest)
         self._need = self.memory.needed_gib
@@ -175,6 +175,9 @@ class Planner:
     def _use_graphs(self, placement: Placement, usual: PassSize, budget: float, rarely_long: bool) -> bool:
         """A longer example drops the graphs to have their memory, and they are then captured again."""
         possible = placement == Placement() and self.hardware.flash_attention and not usual.savers.offloaded_blocks
+        config = self.model.config
+        if config.experts or config.score_cap:  # Without Triton, these read their sizes on the host.
+            possible &= self.hardware.can_compile
         if self._options.cuda_graphs == "auto":
             rounded = usual.tokens + _GRAPH_ROUNDING_TOKENS  # Validation can't use the graphs' memory.
             need = self._need(placement, usual.savers, rounded) + self.memory.without_gradients(rounded) / GIB
@@ -183,7 +186,7 @@ class Planner:
         if self._options.cuda_graphs and not possible:
             raise OptionError(
                 "cuda_graphs needs a GPU with flash attention, and a model that is neither sharded nor offloaded. "
-                "Set it to auto."
+                "Experts and capped scores also need Triton. Set it to auto."
             )
         return self._options.cuda_graphs
 

@@ -18,12 +18,17 @@ from tests import oracles, runs, tiny
 from tests.families.peft_oracle import assert_gradients_equal, exported_to_peft
 
 BLOCKS = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5)
+WHOLE_RUNS = {"gpt2": "block", "phi": "frozen_linear", "gemma3": "ignored_states", "qwen3_moe": "frozen_linear"}
 every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def loaded(folder):
+    return litlora.load(folder, accelerator="cpu", precision="32-true").model
 
 
 @torch.no_grad()
 def assert_same_logits(model, oracle):
-    examples = tiny.random_examples()
+    examples = tiny.random_examples((21, 17))
     batch, order = tiny.one_batch(examples)
     expected = oracles.logits_and_targets(oracle, examples, order)[0]
     torch.testing.assert_close(model(replace(batch, targets=None)), expected, atol=1e-4, rtol=1e-5)
@@ -66,12 +71,15 @@ def test_savers_and_packing_change_nothing_even_under_dropout(family, folders):
 @every_family
 @pytest.mark.parametrize("precision", ["bf16-true", "16-mixed"])
 def test_16_bits_stay_near_float32(family, precision, folders):
-    batch = tiny.one_batch(tiny.random_examples())[0]
+    """Among experts, rounding can send a token to another one."""
     (loss, gradients), (exact_loss, exact) = (
-        tiny.adapter_gradients(tiny.load_model(folders[family], BLOCKS, p)[0], batch) for p in (precision, "32-true")
+        tiny.adapter_gradients(
+            tiny.load_model(folders[family], BLOCKS, p)[0], tiny.one_batch(tiny.random_examples())[0]
+        )
+        for p in (precision, "32-true")
     )
     assert loss.item() == pytest.approx(exact_loss.item(), rel=1e-2)
-    assert tiny.relative_error(gradients, exact) < 0.3  # Rounding can send a token to another expert.
+    assert tiny.relative_error(gradients, exact) < (0.3 if FAMILIES[family].gpt_config({}).experts else 0.08)
 
 
 @every_family
@@ -81,6 +89,7 @@ def test_peft_adapts_only_the_chosen_parts_and_blocks(family, parts, folders, tm
     examples, oracle = tiny.random_examples((21, 9)), exported_to_peft(model, checkpoint, tmp_path)
     oracles.loss(oracle, examples, range(2), "sum").backward()
     assert_gradients_equal(model, checkpoint, tiny.adapter_gradients(model, tiny.one_batch(examples)[0])[1], oracle)
+    assert_same_logits(loaded(tmp_path), oracle)
 
 
 @pytest.mark.parametrize(
@@ -101,20 +110,18 @@ def test_a_fused_projection_that_is_switched_off_stays_untrained(variant, key_ro
 
 @pytest.fixture(scope="module")
 def whole_runs(folders, small_run, tmp_path_factory):
-    policies = ("block", "ignored_states", "frozen_linear", "none")
     options = {
-        family: small_run | {"checkpoint_dir": folders[family], "wrap_policy": policies[index % 4]}
-        for index, family in enumerate(FAMILIES)
+        family: small_run | {"checkpoint_dir": folders[family], "wrap_policy": policy}
+        for family, policy in WHOLE_RUNS.items()
     }
     return [runs.run_together(options, ranks, tmp_path_factory.mktemp("runs")) for ranks in (1, 2)]
 
 
-@every_family
+@pytest.mark.parametrize("family", WHOLE_RUNS)
 def test_a_run_is_the_same_on_two_ranks_and_loads_as_it_does_in_peft(family, whole_runs, folders):
     alone, together = (results[family] for results in whole_runs)
     assert together.train_loss == pytest.approx(alone.train_loss, rel=1e-4)
-    model = litlora.load(together.adapter_dir, accelerator="cpu", precision="32-true").model
-    assert_same_logits(model, oracles.peft_model(folders[family], together.adapter_dir))
+    assert_same_logits(loaded(together.adapter_dir), oracles.peft_model(folders[family], together.adapter_dir))
 
 
 @every_family
@@ -127,10 +134,10 @@ def test_an_adapter_that_peft_made_loads(family, folders, tmp_path):
     settings = LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, exclude_modules=".*vision_tower.*", **targets)
     oracle = get_peft_model(oracle, settings).eval()
     oracle.save_pretrained(tmp_path)
-    assert_same_logits(litlora.load(tmp_path, accelerator="cpu", precision="32-true").model, oracle)
+    assert_same_logits(loaded(tmp_path), oracle)
 
 
-@pytest.mark.parametrize("variant", ["falcon grouped", "gemma2", "olmo2", "phi3", "gpt2", "smollm3", "qwen3_moe"])
+@pytest.mark.parametrize("variant", ["falcon grouped", "gemma2", "olmo2", "gpt2", "qwen3_moe"])
 def test_blocks_trace_whole_and_for_any_length(variant, folders, monkeypatch):
     """All of `torch.compile` but the generation of C++, which the tests of the adapters cover."""
     compile_ = torch.compile

@@ -32,12 +32,12 @@ def test_a_value_that_we_do_not_implement_is_refused_by_name(model_type, setting
 
 
 def test_a_length_past_the_learned_positions_is_refused(folders):
-    with pytest.raises(OptionError, match="max_seq_length is 257.*only 256 positions"):
+    with pytest.raises(OptionError, match=r"max_seq_length is 257.*only 256 positions"):
         litlora.inspect_data(folders["gpt2"], train={"max_seq_length": 257})
 
 
 def test_8_bit_arithmetic_is_refused_for_experts(folders):
-    with pytest.raises(OptionError, match="matmul int8.*experts"):
+    with pytest.raises(OptionError, match=r"matmul int8.*experts"):
         Checkpoint.open(str(folders["mixtral"])).empty_model(LoRAConfig(), Dtypes.of("bf16-true", "int8"))
 
 
