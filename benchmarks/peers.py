@@ -98,7 +98,8 @@ def run_trl(job: Job, clock: Clock, passes: int, attention: str = "sdpa", **sett
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["dtype"], attn_implementation=attention)
-    adapters = LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules=TARGETS, task_type="CAUSAL_LM")
+    targets = job.get("targets", TARGETS)
+    adapters = LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules=targets, task_type="CAUSAL_LM")
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     _run_sft_trainer(get_peft_model(model, adapters), tokenizer, job, clock, passes, **settings)
 

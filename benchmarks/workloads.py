@@ -6,6 +6,7 @@ import math
 import random
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -44,11 +45,15 @@ def write_with_system_prompt(rows: int, path: Path) -> Path:
 
 
 def write_model(size: str, folder: Path) -> Path:
+    config = {"model_type": "llama", "max_position_embeddings": 131072, "rope_theta": 500000.0}
+    return write_random_model(config | _COMMON | SHAPES[size] | {"architectures": ["LlamaForCausalLM"]}, folder)
+
+
+def write_random_model(config: dict[str, Any], folder: Path) -> Path:
     """Its tokenizer reads each number as the token of that id."""
     folder.mkdir()
-    config = {"model_type": "llama", "max_position_embeddings": 131072, "rope_theta": 500000.0}
-    write_json(folder / "config.json", config | _COMMON | SHAPES[size] | {"architectures": ["LlamaForCausalLM"]})
-    tokenizer = Tokenizer(models.WordLevel({"</s>": 0} | {str(i): i for i in range(1, VOCABULARY)}, "1"))
+    write_json(folder / "config.json", config)
+    tokenizer = Tokenizer(models.WordLevel({"</s>": 0} | {str(i): i for i in range(1, config["vocab_size"])}, "1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(["</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -57,7 +62,9 @@ def write_model(size: str, folder: Path) -> Path:
 
     checkpoint, device = Checkpoint.open(str(folder)), "cuda" if torch.cuda.is_available() else "cpu"
     tensors = {
-        name: torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(len(shape) == 1, 0.02).cpu()
+        name: torch.empty(shape, dtype=torch.bfloat16, device=device)
+        .normal_(len(shape) == 1 and "bias" not in name, 0.02)
+        .cpu()
         for _, shapes in checkpoint.stored_shapes(checkpoint.empty_model(LoRAConfig(), Dtypes()))
         for name, shape in shapes.items()
     }
@@ -65,7 +72,7 @@ def write_model(size: str, folder: Path) -> Path:
     return folder
 
 
-def write_rows(workload: str, updates: int, path: Path) -> Path:
+def write_rows(workload: str, updates: int, path: Path, vocabulary: int = VOCABULARY) -> Path:
     """`long` rows have 2,048 tokens, all trained. Others have about 170, of which the last 70% are trained.
 
     `prefix` puts the same 400 untrained tokens, as of a system prompt, in front of each.
@@ -76,7 +83,7 @@ def write_rows(workload: str, updates: int, path: Path) -> Path:
         for _ in range(updates * ROWS_PER_UPDATE[workload]):
             length = 2048 if workload == "long" else max(16, min(1024, int(rng.lognormvariate(math.log(135), 0.7))))
             prompt = 1 if workload == "long" else int(0.3 * length)
-            ids = rng.choices(range(100, VOCABULARY), k=length - 1)  # The stop token is the last.
+            ids = rng.choices(range(100, vocabulary), k=length - 1)  # The stop token is the last.
             parts = {"prompt": shared + ids[:prompt], "completion": ids[prompt:]}
             print(json.dumps({key: " ".join(map(str, part)) for key, part in parts.items()}), file=file)
     return path

@@ -41,6 +41,8 @@ def read_inputs(options: FinetuneOptions, rows: object | None, devices: Devices 
     data = read_data(options, checkpoint, rows, read_embedding)
     if devices is not None:
         _require_room(Request(options, checkpoint, data.train, data.val), devices)
+    if switched_off := checkpoint.config.switched_off:
+        data.notes.append(f"The model's own {', '.join(switched_off)} will be off, as when it generates.")
     return Inputs(checkpoint, data, weights)
 
 
@@ -64,6 +66,11 @@ def open_model(options: FinetuneOptions) -> Checkpoint:
         )
     if (options.lora_layers or 0) > config.layers:
         raise OptionError(f"lora_layers is {options.lora_layers}, but the model has {config.layers} blocks. Lower it.")
+    if config.learned_positions and (options.train.max_seq_length or 0) > config.context:
+        raise OptionError(
+            f"train.max_seq_length is {options.train.max_seq_length}, but {checkpoint.source.name} has learned only "
+            f"{config.context} positions. Lower it, or leave it unset."
+        )
     return checkpoint
 
 

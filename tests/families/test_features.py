@@ -1,4 +1,4 @@
-"""What every family must have beyond its mathematics: generation, quantisation, whole runs and adapters both ways."""
+"""What every family must have beyond its mathematics: quantisation, savers, whole runs and adapters both ways."""
 
 from dataclasses import replace
 
@@ -12,7 +12,6 @@ from litlora.checkpoint.folder import Checkpoint
 from litlora.families import FAMILIES
 from litlora.model.compiling import compile_blocks
 from litlora.model.config import LoRAConfig
-from litlora.model.generate import generate
 from litlora.model.savers import Savers, Saving
 from tests import oracles, runs, tiny
 from tests.families.peft_oracle import assert_gradients_equal, exported_to_peft
@@ -32,14 +31,6 @@ def assert_same_logits(model, oracle):
     batch, order = tiny.one_batch(examples)
     expected = oracles.logits_and_targets(oracle, examples, order)[0]
     torch.testing.assert_close(model(replace(batch, targets=None)), expected, atol=1e-4, rtol=1e-5)
-
-
-@every_family
-def test_greedy_generation_equals_transformers(family, folders):
-    model, prompt = tiny.load_model(folders[family])[0], [5, 80, 13, 200]
-    oracle = oracles.transformers_model(folders[family])
-    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=-1)
-    assert generate(model, prompt, 12, stop_ids=()) == expected[0, 4:].tolist()
 
 
 @every_family

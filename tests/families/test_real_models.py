@@ -12,7 +12,7 @@ from tests import oracles, tiny
 
 START = "The lighthouse keeper climbed the stairs every evening at dusk, and "
 TEXTS = [START + "lit the lamp.", START + "counted the ships that passed.", "Two plus two is four."]
-ROWS = [{"prompt": f"What is the {thing} made of?", "completion": "Blue cheese."} for thing in ("moon", "sea", "road")]
+ROWS = [{"prompt": "What is the moon made of?", "completion": "Blue cheese."}]
 
 
 @pytest.fixture(params=["openai-community/gpt2", "EleutherAI/pythia-160m"])
@@ -26,20 +26,15 @@ def folder(request):
 
 
 @torch.no_grad()
-def assert_same_log_probs(model, oracle, examples):
+def assert_same_logits(model, oracle, examples):
     batch, order = tiny.one_batch(examples)
     ours, expected = model(replace(batch, targets=None)), oracles.logits_and_targets(oracle, examples, order)[0]
-    print(
-        (ours - expected).abs().max(),
-        expected.abs().max(),
-        (ours.log_softmax(-1) - expected.log_softmax(-1)).abs().max(),
-    )
-    torch.testing.assert_close(ours, expected, atol=2e-2, rtol=1e-4)
+    torch.testing.assert_close(ours, expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
 
 
 def test_it_equals_transformers_and_trains(folder, tmp_path):
     examples = tiny.as_examples(AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids)
-    assert_same_log_probs(tiny.load_model(folder)[0], oracles.transformers_model(folder), examples)
+    assert_same_logits(tiny.load_model(folder)[0], oracles.transformers_model(folder), examples)
 
     device = {"accelerator": "cpu", "precision": "32-true"}
     options = {"train": {"max_steps": 6}, "optimizer": {"lr": 2e-3}, "data.val_split_fraction": 0}
@@ -47,4 +42,4 @@ def test_it_equals_transformers_and_trains(folder, tmp_path):
     assert result.train_loss[-1] < result.train_loss[0] / 3
     tuned = litlora.load(result.adapter_dir, **device)
     assert tuned.generate(ROWS[0]["prompt"], max_new_tokens=8) == "Blue cheese."
-    assert_same_log_probs(tuned.model, oracles.peft_model(folder, result.adapter_dir), examples)
+    assert_same_logits(tuned.model, oracles.peft_model(folder, result.adapter_dir), examples)
