@@ -1,6 +1,6 @@
 """A Hugging Face model folder, read as it is."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -113,8 +113,9 @@ class Checkpoint:
         in_block = path.startswith("blocks.") and isinstance(model.get_submodule(path), LoRALinear)
         return self.family.transposed and in_block and kind == "weight"
 
-    def require_token(self, token: int) -> None:
-        if token >= self.config.vocab_size:
+    def require_token(self, token: int, added: Container[int] = ()) -> None:
+        """`added` are tokens that an adapter has rows for."""
+        if token >= self.config.vocab_size and token not in added:
             raise CheckpointError(
                 f"The tokenizer of {self.source.name} gives the id {token}, but the model's embedding has only "
                 f"{self.config.vocab_size} rows. Use the tokenizer that the model was trained with."
@@ -127,7 +128,7 @@ class Checkpoint:
         tensors = {self.family.stored_name(name): tensor for name, tensor in found.items()}
         embedding, head = (tensors.get(self.stored_module(name) + ".weight") for name in ("embedding", "head"))
         config = self.config
-        if config.tied_head and embedding and head and not _equal(embedding, head):
+        if config.tied_head and embedding and head and not begins_with(head, embedding):
             config = replace(config, tied_head=False)  # As Transformers does: a stored head that differs is kept.
         checkpoint = WeightedCheckpoint(self.source, self.model_type, config, self.scheme, tensors)
         list(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
@@ -179,9 +180,10 @@ class WeightedCheckpoint(Checkpoint):
         return Transposed(stored) if transposed and isinstance(stored, StoredTensor) else stored
 
 
-def _equal(first: Weight, second: Weight) -> bool:
-    step = max(1, READ_ELEMENTS // first.shape[-1])
-    return first.shape == second.shape and all(
-        torch.equal(first.rows(row, row + step).float(), second.rows(row, row + step).float())
-        for row in range(0, first.shape[0], step)
+def begins_with(weight: Weight, beginning: Weight) -> bool:
+    """Whether its first rows are the other's, as its own dtype holds them."""
+    count, step = beginning.shape[0], max(1, READ_ELEMENTS // beginning.shape[-1])
+    return weight.shape[0] >= count and all(
+        torch.equal(rows := weight.rows(row, min(row + step, count)), beginning.rows(row, row + step).to(rows.dtype))
+        for row in range(0, count, step)
     )

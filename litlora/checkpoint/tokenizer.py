@@ -28,6 +28,8 @@ class Tokenizer:
     adds_bos: bool  # Did the model's pretraining text begin with BOS?
     stop_ids: frozenset[int]
     template: ChatTemplate | None = field(repr=False)
+    # The tokens whose rows a run trains, each with the tokens that its rows start as the mean of
+    trained: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from litlora.checkpoint.adapting import require_initial_fit, with_initial_settings
 from litlora.commands.inputs import read_inputs
 from litlora.data.examples import Examples
 from litlora.data.python_rows import write_rows
@@ -55,7 +56,10 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
 
     out_dir, resume = Path(options.out_dir).expanduser().resolve(), options.resume
     settled = {"checkpoint_dir": checkpoint.source.name, "data": _anchored(options.data), "access_token": None}
-    options = replace(options, **settled, resume=False)  # The recipe that is saved repeats the run.
+    require_initial_fit(options, checkpoint)
+    options = replace(
+        with_initial_settings(options), **settled, resume=False
+    )  # The recipe that is saved repeats the run.
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="litlora-")))
         save_examples(folder, data)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
+from litlora.checkpoint.adapting import require_initial_fit, training_tokenizer
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
 from litlora.checkpoint.random_weights import with_random_weights
 from litlora.checkpoint.side_files import CARRIED_FILES
 from litlora.checkpoint.storage import require_one_format
-from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.prepare import PreparedData, prepare
 from litlora.data.untrained import ReadEmbedding
 from litlora.errors import CheckpointError, OptionError
@@ -71,6 +71,7 @@ def open_model(options: FinetuneOptions) -> Checkpoint:
             f"train.max_seq_length is {options.train.max_seq_length}, but {checkpoint.source.name} has learned only "
             f"{config.context} positions. Lower it, or leave it unset."
         )
+    require_initial_fit(options, checkpoint)
     return checkpoint
 
 
@@ -79,14 +80,15 @@ def read_data(
 ) -> PreparedData:
     data = prepare(
         options.data,
-        Tokenizer.from_folder(checkpoint.source.folder),
+        training_tokenizer(options, checkpoint),
         max_seq_length=options.train.max_seq_length or checkpoint.config.context,
         seed=options.seed,
         rows=rows,
         access_token=options.access_token,
         read_embedding=read_embedding,
     )
-    checkpoint.require_token(max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None))
+    highest = max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None)
+    checkpoint.require_token(highest, data.tokenizer.trained)
     return data
 
 

@@ -43,10 +43,12 @@ def merge_lora(checkpoint_dir: PathLike, **options: Any) -> Merged:
     source, adapter = open_adapter(checkpoint_dir, settings.base_model or settings.pretrained_checkpoint_dir, token)
     base = source.checkpoint.source
     out_dir = choose_out_dir(settings.out_dir, "merged", adapter.folder, base.folder)
-    changes = Changes.of(adapter, source.checkpoint)
+    Changes.of(adapter, source.checkpoint)  # What doesn't fit is refused before the weights are downloaded.
+    checkpoint = source.checkpoint.with_weights(token)
+    changes = Changes.of(adapter, checkpoint)
     quantize = source.quantize if settings.base_weights == "trained" else None
     dtype = Dtypes.of(settings.precision).weights if settings.precision else None
-    merge = Merge(source.checkpoint.with_weights(token), changes, quantize, dtype)
+    merge = Merge(checkpoint, changes, quantize, dtype)
     tensors = merge.tensors()
 
     size = sum(tensor.nbytes for tensor in tensors)

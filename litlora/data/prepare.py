@@ -23,7 +23,8 @@ from litlora.options.data import DataOptions
 DEMO = Path(__file__).with_name("demo.jsonl")
 _UNTRAINED = (
     ", because the model never learned the chat template's tokens {}, and adapters on its layers can't teach them. "
-    "To keep the template, start from the model's instruct version or set --data.prompt_style template"
+    "To keep the template, start from the model's instruct version, train those tokens with --new_tokens, or set "
+    "--data.prompt_style template"
 )
 _PARTLY_UNTRAINED = (
     "The model never learned the chat template's tokens {}, which some rows use, and adapters on its layers can't "

@@ -23,6 +23,7 @@ def check_template(
     template_ids: set[int], exchange_ids: set[int], tokenizer: Tokenizer, read_embedding: ReadEmbedding
 ) -> Untrained:
     """A template is worth keeping if the model knows the tokens of a plain exchange, whatever it lacks for tools."""
+    template_ids = template_ids - tokenizer.trained.keys()
     if not template_ids:
         return Untrained(set(), None)
     names = ("eos_token", "bos_token", "pad_token", "unk_token")
@@ -32,6 +33,7 @@ def check_template(
     endings = [named[0], *sorted(tokenizer.stop_ids), *(token for token in named if token <= last)]
     others = [token for token in sorted(tokenizer.backend.get_added_tokens_decoder()) if token <= last][-256:]
     untrained = _find_untrained(sorted({*template_ids, *endings, *others}), tokenizer, read_embedding)
+    untrained -= tokenizer.trained.keys()
     found = untrained & template_ids
     # A token that doubles as padding keeps a zero input row even in a model that has learned to write it.
     essential = found & exchange_ids

@@ -45,7 +45,7 @@ class Changes:
             )
             for key in (name.removesuffix(_A) for name in tensors if name.endswith(_A))
         }
-        return cls(adapter.scale, modules, {})
+        return cls(adapter.scale, modules, adapter.token_rows(checkpoint))
 
 
 def open_adapter(path: PathLike, base_model: str | None, token: str | None) -> tuple[ModelSource, StoredAdapter]:

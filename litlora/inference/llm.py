@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from litlora.checkpoint.adapter import CONFIG_FILE, StoredAdapter
+from litlora.checkpoint.new_tokens import starting_rows, unknown_tokens
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.errors import CheckpointError, OptionError
 from litlora.inference.answers import AnswerBatch, Request, batches
@@ -69,9 +70,17 @@ class LLM:
 
     @property
     def base(self) -> "LLM":
-        """This model with its adapter off. It shares the weights, and keeps the adapter's prompt format."""
-        base = copy.copy(self)
-        base._model = self._attach(None)
+        """This model with its adapter off. It shares the weights, and keeps the adapter's prompt format.
+
+        Tokens that the adapter added have the rows that they had before training.
+        """
+        base, checkpoint, tokens = copy.copy(self), self._checkpoint, self.model.lora.tokens
+        added = unknown_tokens(tokens, self.tokenizer, checkpoint.source.folder) if tokens else {}
+        if added:
+            model = checkpoint.empty_model(LoRAConfig(tokens=tuple(added)), self._dtypes, self._quantize)
+            base._model = self._weights.attach(model, starting_rows(checkpoint, added))
+        else:
+            base._model = self._attach(None)
         return base
 
     def generate(
@@ -171,7 +180,9 @@ class LLM:
 
     def _attach(self, adapter: StoredAdapter | None) -> GPT:
         return (
-            self.model if adapter is None and not self.model.lora.parts else self._weights.attach(*self._empty(adapter))
+            self.model
+            if adapter is None and self.model.lora == LoRAConfig()
+            else self._weights.attach(*self._empty(adapter))
         )
 
     def _empty(self, adapter: StoredAdapter | None) -> tuple[GPT, dict[str, Tensor]]:

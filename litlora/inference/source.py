@@ -70,7 +70,7 @@ class ModelSource:
         return DataOptions(**inherited | dict(given))
 
     def require_token(self, token: int) -> None:
-        self.checkpoint.require_token(token)
+        self.checkpoint.require_token(token, self.adapter.settings.tokens if self.adapter else ())
 
     def require_adapter(self, option: str) -> None:
         if self.adapter is None:

@@ -18,6 +18,7 @@ from litlora.model.lora import LoRALinear
 from litlora.parallel.shards import assign, fill_frozen
 
 _HOST = torch.device("cpu")
+_OF_THE_ADAPTER_ALONE = ("_up", "_gain")  # Methods of a layer whose results no token changes
 
 
 class SharedWeights:
@@ -60,7 +61,8 @@ class SharedWeights:
         for layer in model.adapted_layers().values():
             # Made once, not for each token.
             _put(layer, "lora_a", layer.lora_a.detach().to(layer.dtype))
-            layer._up = functools.cache(torch.no_grad()(layer._up))  # type: ignore[method-assign]
+            for method in _OF_THE_ADAPTER_ALONE:
+                setattr(layer, method, functools.cache(torch.no_grad()(getattr(layer, method))))
         if not self.placement.is_whole:
             self._route(model, streamed)
         return model
@@ -72,7 +74,8 @@ class SharedWeights:
         self._tables.clear()
         for model in self._models:
             for layer in model.adapted_layers().values():
-                vars(layer).pop("_up", None)
+                for method in _OF_THE_ADAPTER_ALONE:
+                    vars(layer).pop(method, None)
             model.to_empty(device="meta")
 
     def _place_of(self, name: str) -> tuple[str, Place]:

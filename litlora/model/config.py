@@ -89,7 +89,22 @@ class LoRAConfig:
     alpha: float = 1
     dropout: float = 0.0
     first_layer: int = 0
+    rank_stabilised: bool = False  # rsLoRA
+    dora: bool = False
+    tokens: tuple[int, ...] = ()  # Rising. These have trained rows in the embedding and the head
     every_weight: bool = False  # The model's own weights train, as float32 parameters that are cast where they are used
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
+
+    @property
+    def backward_from(self) -> int:
+        """The first block that the backward pass goes through."""
+        return 0 if self.tokens else self.first_layer
+
+    def vocab_size(self, config: GPTConfig) -> int:
+        return max(config.vocab_size, max(self.tokens, default=0) + 1)
 
 
 @dataclass(frozen=True)

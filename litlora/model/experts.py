@@ -56,6 +56,8 @@ class ExpertLinear(LoRALinear):
         parts = {f"expert_{name}.{e}": rows for e in range(config.count) for name, rows in projections.items()}
         lora = replace(lora, parts=frozenset(parts if lora.parts & {*projections, *parts} else ()))
         super().__init__(inputs, parts, False, lora, dtypes, ends_block)
+        if self.magnitude is not None:
+            raise OptionError("PEFT has no DoRA for experts. Set --lora_dora false, or --lora_mlp false.")
         self.config, self._projections = config, len(projections)
         if self.adapted:  # The experts share dropout's keys rather than each holding its own.
             self.channel_keys = torch.empty_like(self.channel_keys[: self._projections])

@@ -37,3 +37,6 @@ class FusedLinear(LoRALinear):
 
     def _up(self) -> Tensor:
         return self.train_only_chosen(super()._up())
+
+    def _gain(self) -> Tensor:
+        return self.train_only_chosen(super()._gain())

@@ -15,6 +15,7 @@ from litlora.model.head import Head
 from litlora.model.layers import Embedding, Norm
 from litlora.model.lora import LoRALinear
 from litlora.model.rope import RotaryAngles
+from litlora.model.tokens import TrainedTokens
 
 
 class GPT(nn.Module):
@@ -37,6 +38,8 @@ class GPT(nn.Module):
         self.norm = Norm(config.width, config, dtypes)
         exact = replace(dtypes, matmul="exact")
         self.head = Head(config.width, {"head": config.vocab_size}, config.head_bias, lora, exact)
+        self.tokens = TrainedTokens(lora.tokens, config) if lora.tokens else None
+        self.vocab_size = lora.vocab_size(config)
         if lora.every_weight:
             self.float().requires_grad_()
 
@@ -44,20 +47,25 @@ class GPT(nn.Module):
         """Of the picked tokens: their targets' log-probabilities (N,), or without targets their logits (N, V)."""
         x, turns = self._embed(batch), {table.rope: table(batch.positions, batch.lengths) for table in self.angles}
         for index, block in enumerate(self.blocks):
-            if index == self.lora.first_layer and torch.is_grad_enabled():
+            if index == self.lora.backward_from and torch.is_grad_enabled():
                 x.requires_grad_()  # So that this block shares the compiled code of those after it.
             cos, sin = turns.get(self.config.ropes[index], (None, None))
             x = block(x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1)
-        return self.head(self.norm(x), batch.picked_dropout_keys(), batch.targets, self.config.logit_cap)
+        own = () if self.tokens is None else (self.tokens.ids, self.tokens.head_rows, self.vocab_size)
+        return self.head(self.norm(x), batch.picked_dropout_keys(), batch.targets, self.config.logit_cap, *own)
 
     def _embed(self, batch: Batch) -> Tensor:
         tokens, padding = batch.tokens, self.config.padding_token
+        if self.tokens is not None:
+            tokens = tokens.clamp(max=self.config.vocab_size - 1)
         x = (
             F.embedding(tokens, self.head.weight, padding)
             if self.embedding is None
             else self.embedding(tokens, padding)
         )
         x = x.to(self.dtypes.residual)
+        if self.tokens is not None:
+            x = self.tokens(batch.tokens, x)
         if self._embedding_scale != 1:
             x = x * self._embedding_scale
         return x if self.positions is None else x + self.positions(batch.positions).to(x.dtype)

@@ -2,11 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from litlora.model.lora import LoRALinear
-from litlora.ops.log_probs import log_probs
+from litlora.ops.log_probs import chunk_rows, log_probs, log_probs_reference
 from litlora.ops.soft_cap import soft_cap
 from litlora.ops.summed_log_probs import summed_log_probs
+from litlora.ops.token_log_probs import token_log_probs, with_own_logits
+
+_REFERENCE_COPIES = 8  # Of the logits, that plain autograd holds at once
 
 
 class Head(LoRALinear):
@@ -16,10 +20,35 @@ class Head(LoRALinear):
     """
 
     def forward(
-        self, x: Tensor, dropout_keys: Tensor | None = None, targets: Tensor | None = None, cap: float | None = None
+        self,
+        x: Tensor,
+        dropout_keys: Tensor | None = None,
+        targets: Tensor | None = None,
+        cap: float | None = None,
+        ids: Tensor | None = None,  # (n,), of trained tokens, which don't go with an adapter
+        rows: Tensor | None = None,  # (n, D), theirs
+        vocab_size: int = 0,  # With them
     ) -> Tensor:
+        if ids is not None and rows is not None:
+            own = x @ rows.to(x.dtype).T
+            if targets is not None:
+                return token_log_probs(x, self.weight, targets, ids, own, vocab_size, self.bias, cap)
+            own = own if self.bias is None else own + self.bias[ids]
+            return soft_cap(with_own_logits(super().forward(x), ids, own, vocab_size), cap)
         if targets is None:
             return soft_cap(super().forward(x, dropout_keys), cap)
         if self.weight.requires_grad and torch.is_grad_enabled():
             return summed_log_probs(x, self.weight, targets, self.bias, cap)
+        if self.magnitude is not None:
+            return self._dora_log_probs(x, dropout_keys, targets, cap)
         return log_probs(x, self.weight.to(x.dtype), targets, *self._tail(x, dropout_keys), self.bias, cap)
+
+    def _dora_log_probs(self, x: Tensor, dropout_keys: Tensor | None, targets: Tensor, cap: float | None) -> Tensor:
+        """The magnitudes' gradient needs the logits beside their gradient, which the fast op writes over them."""
+        size = chunk_rows(len(self.weight), x.dtype, x.device) // _REFERENCE_COPIES
+        shared = self._up(), self.bias, cap, self._gain()
+        pieces = zip(x.split(size), targets.split(size), self._low(x, dropout_keys).split(size), strict=True)
+        settings = {"use_reentrant": False, "preserve_rng_state": False}
+        return torch.cat(
+            [checkpoint(log_probs_reference, h, self.weight, t, low, *shared, **settings) for h, t, low in pieces]
+        )

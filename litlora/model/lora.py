@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from litlora.model.config import Dtypes, LoRAConfig
-from litlora.ops import eight_bit, packed_matmul
+from litlora.ops import eight_bit, packed_matmul, row_norms
 from litlora.ops.adapted_matmul import adapted_matmul, frozen_matmul
 from litlora.ops.dropout import KEY_RANGE, keyed_dropout
 from litlora.ops.trained_matmul import trained_matmul
-from litlora.ops.unpack import unpack
 from litlora.quant.layout import Layout
 from litlora.quant.quantise import quantise
+
+_SMALLEST_NORM = 1e-12  # A row of zeros stays zero.
 
 
 def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -22,7 +23,8 @@ def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:
 class LoRALinear(nn.Module):
     """Projections that share an input, stacked into one frozen matmul. Each adapted part has its own A and B.
 
-    `lora_a` and `lora_b` stack those of the adapted parts along their rows, as `weight` stacks all parts.
+    `lora_a` and `lora_b` stack those of the adapted parts along their rows, as `weight` stacks all parts. So does
+    DoRA's `magnitude`, the length that each row of the adapted weight is brought to.
     """
 
     channel_keys: Tensor
@@ -35,7 +37,7 @@ class LoRALinear(nn.Module):
         self.inputs, self.parts = inputs, parts
         self.dtype, self.arithmetic, self.ends_block = dtypes.weights, dtypes.matmul, ends_block
         self.adapted = {name: rows for name, rows in parts.items() if name in lora.parts}
-        self.rank, self.scale, self.dropout = lora.rank, lora.alpha / lora.rank, lora.dropout
+        self.rank, self.scale, self.dropout = lora.rank, lora.scale, lora.dropout
         outputs = sum(parts.values())
         if self.arithmetic == "exact":
             self.weight = frozen(outputs, inputs, dtype=self.dtype)
@@ -49,6 +51,10 @@ class LoRALinear(nn.Module):
             self.lora_b = nn.Parameter(torch.empty(sum(self.adapted.values()), lora.rank, dtype=torch.float32))
             keys = torch.empty(len(self.adapted), inputs, dtype=torch.int64)
             self.register_buffer("channel_keys", keys, persistent=False)
+        self.magnitude = None
+        if self.adapted and lora.dora:
+            self.magnitude = nn.Parameter(torch.empty(len(self.lora_b), dtype=torch.float32))
+            self.ends_block = False  # The magnitudes' gradient reads the product.
 
     @property
     def active_outputs(self) -> int:
@@ -68,20 +74,13 @@ class LoRALinear(nn.Module):
             return quantise(rows, self.layout)
         return rows if self.arithmetic == "exact" else eight_bit.pack(rows, self.arithmetic)
 
-    def dense_rows(self, start: int, stop: int) -> Tensor:  # (n, in), in `dtype`
-        """The inverse of `pack`. A sharded weight must be gathered."""
-        rows = self.weight[start:stop]
-        if self.layout is not None:
-            return unpack(rows, self.arithmetic, self.tables, self.dtype)
-        return (
-            rows if self.arithmetic == "exact" else eight_bit.dense(rows, self.arithmetic, self.inputs).to(self.dtype)
-        )
-
     def workspace_bytes(self, device_type: str) -> int:
         """What a pass holds for a moment to unpack the weight, whatever the number of tokens."""
+        outputs = sum(self.parts.values())
+        norms = 0 if self.magnitude is None else row_norms.workspace_bytes(outputs, self.inputs, device_type)
         if self.layout is None:
-            return 0
-        return packed_matmul.workspace_bytes(self.layout, sum(self.parts.values()), self.dtype, device_type)
+            return norms
+        return max(norms, packed_matmul.workspace_bytes(self.layout, outputs, self.dtype, device_type))
 
     def initial_values(self, seed: int, name: str) -> dict[str, Tensor]:
         """A as PEFT draws it, B at zero, and dropout's keys. Each part's depend on the seed and its name alone."""
@@ -101,7 +100,21 @@ class LoRALinear(nn.Module):
             y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), *how)
         else:
             y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), *how)
+        if self.magnitude is not None:
+            y = torch.addcmul(y, y, self._gain())
         return y if self.bias is None else y + self.bias
+
+    def adapted_rows(self, rows: Tensor) -> Tensor:  # (out, ...) -> (rows of the adapted parts, ...)
+        pieces = zip(self.parts, rows.split(list(self.parts.values())), strict=True)
+        return torch.cat([piece for name, piece in pieces if name in self.adapted])
+
+    def _gain(self) -> Tensor:  # (out,): what DoRA multiplies each output by, less 1, which 16 bits hold more finely
+        assert self.magnitude is not None
+        down, up = self.lora_a.detach().to(self.dtype), self._up().detach()
+        norms = self.adapted_rows(row_norms.row_norms(self.weight, down, up, self.arithmetic, self.tables))
+        gain = (self.magnitude / norms.clamp(min=_SMALLEST_NORM) - 1).to(self.dtype)
+        gains = dict(zip(self.adapted, gain.split(list(self.adapted.values())), strict=True))
+        return torch.cat([gains[name] if name in gains else gain.new_zeros(n) for name, n in self.parts.items()])
 
     def _tail(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         return (self._low(x, dropout_keys), self._up()) if self.adapted else (None, None)

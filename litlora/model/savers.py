@@ -32,7 +32,7 @@ class Saving:
 
     def __init__(self, model: GPT, device: torch.device, savers: Savers = Savers()) -> None:
         self.savers, self._device = savers, device
-        for index, block in enumerate(model.blocks, start=-model.lora.first_layer):
+        for index, block in enumerate(model.blocks, start=-model.lora.backward_from):
             assert isinstance(block, Block)
             block.after_attention = functools.partial(self._tiled, block.after_attention)  # type: ignore[method-assign]
             if index >= 0:

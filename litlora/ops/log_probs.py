@@ -24,8 +24,10 @@ def log_probs_reference(
     up: Tensor | None = None,  # (V, R), scaled
     bias: Tensor | None = None,  # (V,), frozen
     cap: float | None = None,  # The logits' soft cap
+    gain: Tensor | None = None,  # (V,), DoRA's
 ) -> Tensor:  # (N,), float32, 0 at NO_TARGET
     logits = hidden @ weight.T if low is None or up is None else hidden @ weight.T + low @ up.T
+    logits = logits if gain is None else torch.addcmul(logits, logits, gain)
     logits = soft_cap(logits.float() if bias is None else logits.float() + bias, cap)
     return -F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="none")
 

@@ -33,11 +33,12 @@ def softmax_gradient_kernel(
     results: tl.tensor,
     bias: tl.tensor,
     V: tl.constexpr,
+    STRIDE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    logits += row * V
+    logits += row * STRIDE
     target = tl.maximum(tl.load(targets + row), 0)
     wanted = _finished(logits, bias, target, V, CAP)
     top = -float("inf")
@@ -62,5 +63,7 @@ def softmax_gradient_kernel(
 
 def softmax_gradient_(logits: Tensor, targets: Tensor, bias: Tensor | None = None, cap: float | None = None) -> Tensor:
     results, vocabulary = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
-    softmax_gradient_kernel[(len(logits),)](logits, targets, results, bias, vocabulary, cap, BLOCK, num_warps=WARPS)
+    softmax_gradient_kernel[(len(logits),)](
+        logits, targets, results, bias, vocabulary, logits.stride(0), cap, BLOCK, num_warps=WARPS
+    )
     return results

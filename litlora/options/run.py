@@ -13,7 +13,7 @@ Quantize = Literal["nf4", "int8", "bnb.nf4", "bnb.nf4-dq", "bnb.int8-training"]
 Method = Literal["lora", "full"]
 Accelerator = Literal["auto", "cuda", "mps", "cpu"]
 
-_ONLY_FOR_LORA = ("quantize", "matmul")  # And every option that begins with lora_
+_ONLY_FOR_LORA = ("quantize", "matmul", "new_tokens", "initial_adapter")  # And every option that begins with lora_
 _ONLY_FOR_FULL = ("random_weights",)
 
 
@@ -193,6 +193,14 @@ class FinetuneOptions:
     """Adapt the output head. A tied embedding stays as it is."""
     lora_layers: int | None = None
     """Adapt only the last N blocks, and stop the backward pass there. Unset, all."""
+    lora_rslora: bool = False
+    """Scale by `lora_alpha / sqrt(lora_r)` (rsLoRA), which keeps high ranks learning."""
+    lora_dora: bool = False
+    """Also train the length of each adapted weight's rows (DoRA). It costs time and activation memory."""
+    new_tokens: list[str] | None = None
+    """Texts that become one token each, as in '["<a>", "</a>"]'. Their rows of the embedding and head are trained."""
+    initial_adapter: str | None = None
+    """A run's or PEFT adapter's folder to start from. It sets the rank, the scale and the adapted layers."""
     data: DataOptions = field(default_factory=DataOptions)
     train: TrainOptions = field(default_factory=TrainOptions)
     eval: EvalOptions = field(default_factory=EvalOptions)

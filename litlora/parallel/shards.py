@@ -12,6 +12,7 @@ from litlora.checkpoint.quantised.scheme import PackedTensor
 from litlora.checkpoint.storage import Weight
 from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear
+from litlora.ops.row_norms import row_norms
 
 Progress = Callable[[int, int], None]  # Given the bytes that are filled, and those in all
 
@@ -40,6 +41,8 @@ def allocate(model: GPT, device: torch.device) -> None:
     """Unlike `to_empty`, this leaves alone what has memory already: rotary tables, and weights on the host."""
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
     model.angles.to(device)
+    if model.tokens is not None:
+        model.tokens.ids = model.tokens.ids.to(device)
 
 
 def fill_frozen(
@@ -58,6 +61,7 @@ def fill_frozen(
             first -= stored.shape[0]
         if layer is not None and layer.tables is not None:
             tables = torch.stack([stored.table() for stored in stack if isinstance(stored, PackedTensor)])
+            # They stay on the device even where the weight waits on the host.
             layer.tables = tables.to(shard.device if layer.tables.is_meta else layer.tables.device)
         done += shard.nbytes
         if progress is not None:
@@ -80,8 +84,22 @@ def _held_rows(
 
 
 def initialise_adapters(model: GPT, seed: int) -> None:
+    """So that they change nothing yet. The frozen weights must be loaded, and every rank must call this."""
     for name, layer in model.adapted_layers().items():
         assign(layer, layer.initial_values(seed, name))
+        if layer.magnitude is not None:
+            fill(layer.magnitude, layer.adapted_rows(_frozen_row_norms(layer)))
+
+
+def _frozen_row_norms(layer: LoRALinear) -> Tensor:  # (out,)
+    rows = local(layer.weight)
+    down, up = (rows.new_zeros(shape, dtype=layer.dtype) for shape in ((1, layer.inputs), (len(rows), 1)))
+    tables = None if layer.tables is None else layer.tables.to(rows.device)  # A streamed weight is on the host.
+    norms = row_norms(rows, down, up, layer.arithmetic, tables)
+    if not isinstance(layer.weight, DTensor):
+        return norms
+    mesh, placements = layer.weight.device_mesh, layer.weight.placements
+    return whole(DTensor.from_local(norms, mesh, placements, shape=layer.weight.shape[:1], stride=(1,)))
 
 
 def assign(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:

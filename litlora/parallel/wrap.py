@@ -36,7 +36,7 @@ def shard(model: GPT, mesh: DeviceMesh, placement: Placement) -> None:
     for unit, following in itertools.pairwise(units):  # Unasked, FSDP gathers ahead only in the backward pass.
         unit.set_modules_to_forward_prefetch([following])
     # The backward pass ends here, but would gather what ran before, such as the embedding, all the same.
-    for last in itertools.islice(itertools.chain(*by_block[model.lora.first_layer :]), 1):
+    for last in itertools.islice(itertools.chain(*by_block[model.lora.backward_from :]), 1):
         last.set_modules_to_backward_prefetch([last])
 
 

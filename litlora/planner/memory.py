@@ -71,7 +71,7 @@ class MemoryModel:
                 largest * model.dtypes.weights.itemsize + model.config.tied_head * model.head.weight.nbytes
             )
         self._placed = functools.cache(self._place)
-        self.adapted_blocks = model.config.layers - model.lora.first_layer
+        self.adapted_blocks = model.config.layers - model.lora.backward_from
 
     def peak(self, placement: Placement, savers: Savers, tokens: int) -> Breakdown:
         placed, block, stream = self._placed(placement), self._block, self._stream * tokens
@@ -184,7 +184,7 @@ class MemoryModel:
             + max(lent, (2 * unit if by_layer else unit) if placement.frugal else max(blocks) + unit),
             arriving=max(2 * unit + waiting + gradients, 2 * head, root),
             head=head if placement.frugal else head + max(head, unit),
-            exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.first_layer :])) * (1 - 1 / ranks) + reduced,
+            exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.backward_from :])) * (1 - 1 / ranks) + reduced,
             exchanged_per_update=summed,
         )
 

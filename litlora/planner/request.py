@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from litlora.checkpoint.adapting import lora_config
 from litlora.checkpoint.folder import Checkpoint
 from litlora.data.examples import Examples
 from litlora.errors import OptionError
@@ -24,6 +25,7 @@ class Request:
     train: Examples
     val: Examples | None = None
     assumed: bool = False  # The examples stand in for data that was not given
+    tokens: tuple[int, ...] | None = None  # Those that train. A plan needs only their number, which the options give
 
     @classmethod
     def assuming(cls, options: FinetuneOptions, checkpoint: Checkpoint, length: int) -> "Request":
@@ -31,17 +33,9 @@ class Request:
 
     @property
     def lora(self) -> LoRAConfig:
-        options, layers = self.options, self.checkpoint.config.layers
-        if options.method == "full":
+        if self.options.method == "full":
             return LoRAConfig(every_weight=True)
-        adapted_layers = 0 if options.adapted_parts == {"head"} else options.lora_layers or layers
-        return LoRAConfig(
-            parts=options.adapted_parts,
-            rank=options.lora_r,
-            alpha=options.lora_alpha or options.lora_r,
-            dropout=options.lora_dropout,
-            first_layer=layers - adapted_layers,
-        )
+        return lora_config(self.options, self.checkpoint, self.tokens)
 
     def empty_model(self, precision: Precision) -> GPT:
         return self.checkpoint.empty_model(self.lora, Dtypes.of(precision, self.options.matmul), self.options.quantize)

@@ -128,7 +128,7 @@ _traced: dict[Hashable, BlockBytes] = {}
 
 def trace_blocks(model: GPT, device_type: str) -> BlockBytes:
     """The worst of the kinds of block that the model has."""
-    blocks = model.blocks[min(model.lora.first_layer, len(model.blocks) - 1) :]
+    blocks = model.blocks[min(model.lora.backward_from, len(model.blocks) - 1) :]
     kinds = {tuple(parameter.shape for parameter in block.parameters()): block for block in blocks}
     key = (model.config, model.lora, model.dtypes, *kinds, device_type)
     if key not in _traced:

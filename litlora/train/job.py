@@ -46,7 +46,7 @@ class Job:
 
     @property
     def request(self) -> Request:
-        return Request(self.options, self.checkpoint, self.train, self.val)
+        return Request(self.options, self.checkpoint, self.train, self.val, tokens=tuple(self.tokenizer.trained))
 
     def foregone_result(self) -> Result:
         assert self.foregone is not None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from litlora.batch import Batch
+from litlora.checkpoint.adapting import starting_values
 from litlora.data.examples import Examples
 from litlora.data.updates import Update
 from litlora.model.compiling import compile_blocks, compile_glue, keep_compiled_code
@@ -15,7 +16,7 @@ from litlora.model.generate import generate, greedy
 from litlora.model.offload import stream_weight
 from litlora.model.savers import Saving
 from litlora.parallel.ranks import Ranks
-from litlora.parallel.shards import Progress, initialise_adapters, load_frozen
+from litlora.parallel.shards import Progress, assign, initialise_adapters, load_frozen
 from litlora.parallel.wrap import release_gathered, shard
 from litlora.planner.plan import Plan
 from litlora.planner.planner import Planner
@@ -49,6 +50,7 @@ class Trainer:
             stream_weight(layer, ranks.device)
         load_frozen(self.model, job.checkpoint, ranks.device, progress)
         initialise_adapters(self.model, job.options.seed)
+        assign(self.model, starting_values(job.options, job.checkpoint, job.tokenizer, self.model))
         self._forward = ranks.fabric.setup_module(self.model, move_to_device=False)
         self.optimizer = AdapterOptimizer(self.model, job.options, ranks)
         self._follow(plan)

@@ -47,7 +47,7 @@ def test_an_adapter_that_peft_wrote(untied_qwen, tmp_path):
     torch.testing.assert_close(ours(Batch.continuing([9, 70, 3])), expected)
 
 
-@pytest.mark.parametrize("feature", [{"use_rslora": True}, {"use_dora": True}, {"alpha_pattern": {"k_proj": 1}}])
+@pytest.mark.parametrize("feature", [{"modules_to_save": ["lm_head"]}, {"alpha_pattern": {"k_proj": 1}}])
 def test_what_is_not_plain_lora_is_refused(feature, untied_qwen, tmp_path):
     write_with_peft(untied_qwen, tmp_path, **feature)
     with pytest.raises(litlora.CheckpointError, match="plain LoRA"):

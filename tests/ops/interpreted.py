@@ -29,6 +29,13 @@ for vocabulary, dtype in ((263, torch.float32), (40003, torch.float32), (20011, 
         torch.testing.assert_close(results, softmax_gradient_reference_(expected, targets, bias, cap))
         torch.testing.assert_close(ours, expected)
 
+logits, targets = torch.randn(4, 272)[:, :267], torch.tensor([0, 266, 77, -100])  # As with new tokens
+expected = logits.clone()
+torch.testing.assert_close(
+    softmax_triton.softmax_gradient_(logits, targets), softmax_gradient_reference_(expected, targets)
+)
+torch.testing.assert_close(logits, expected)
+
 for layout, (first, dtype) in itertools.product(LAYOUTS, ((0, torch.float32), (32, torch.float16))):
     packed, tables, dense = random_packed(layout, 19)
     out = torch.empty(19, layout.inputs - first - first // 4, dtype=dtype)
