@@ -179,11 +179,9 @@ class LLM:
         self.unload()
 
     def _attach(self, adapter: StoredAdapter | None) -> GPT:
-        return (
-            self.model
-            if adapter is None and self.model.lora == LoRAConfig()
-            else self._weights.attach(*self._empty(adapter))
-        )
+        if self.model.lora == LoRAConfig() and adapter is None:
+            return self.model
+        return self._weights.attach(*self._empty(adapter))
 
     def _empty(self, adapter: StoredAdapter | None) -> tuple[GPT, dict[str, Tensor]]:
         lora = LoRAConfig() if adapter is None else adapter.lora_config(self._checkpoint)
@@ -193,8 +191,10 @@ class LLM:
 
 def _devices(options: ModelOptions) -> list[torch.device]:
     chosen = Devices.choose(options.accelerator, options.devices)
-    numbered = chosen.count > 1 or chosen.type == "cuda"
-    return [torch.device(chosen.type, index if numbered else None) for index in range(chosen.count)]
+    if chosen.type == "cuda":  # From the current one, where graphs are captured.
+        first, present = torch.cuda.current_device(), torch.cuda.device_count()
+        return [torch.device("cuda", (first + index) % present) for index in range(chosen.count)]
+    return [torch.device(chosen.type, index if chosen.count > 1 else None) for index in range(chosen.count)]
 
 
 def _placement(model: GPT, devices: list[torch.device], options: ModelOptions) -> Placement:

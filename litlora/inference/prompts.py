@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from litlora.checkpoint.messages import read_messages
 from litlora.errors import OptionError
 from litlora.inference.source import ModelSource
 from litlora.model.cached import reach
@@ -30,8 +31,9 @@ def encode(source: ModelSource, prompt: str | Messages, tools: Tools = None) -> 
         raise OptionError("This model continues plain text, which has no place for tools. Leave them out.")
     if not prompt:
         raise OptionError("The prompt is empty, so there is nothing to continue.")
-    if is_text and isinstance(prompt, str) and (marker := source.data_options({}).response_marker):
-        prompt, skip = _with_marker(source, prompt, marker)
+    if is_text and (marker := source.data_options({}).response_marker):
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in read_messages(prompt)]
+        prompt, skip = _with_marker(source, "\n\n".join(texts), marker)
     if not (tokens := tokenizer.encode_prompt(prompt, tools)):
         raise OptionError("The prompt is empty, so there is nothing to continue.")
     source.require_token(max(tokens))

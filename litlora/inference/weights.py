@@ -25,7 +25,7 @@ class SharedWeights:
     def __init__(self, checkpoint: WeightedCheckpoint, placement: Placement) -> None:
         self.checkpoint, self.placement = checkpoint, placement
         self.released = False
-        self._kept: dict[tuple[str, torch.Size], Tensor] = {}  # New tokens give an embedding another shape
+        self._kept: dict[str, Tensor] = {}
         self._tables: dict[str, Tensor] = {}  # Of quantised layers, which come with their weights
         self._models: weakref.WeakSet[GPT] = weakref.WeakSet()
 
@@ -43,10 +43,10 @@ class SharedWeights:
                 streamed[unit].append(name)
             if place.home == "files":
                 continue
-            if (key := (name, parameter.shape)) not in self._kept:
-                self._kept[key] = torch.empty_like(parameter, device=place.device if place.home == "device" else _HOST)
+            if name not in self._kept:
+                self._kept[name] = torch.empty_like(parameter, device=place.device if place.home == "device" else _HOST)
                 unread.append(name)
-            _put(model, name, self._kept[key])
+            _put(model, name, self._kept[name])
         for name, buffer in model.named_buffers():
             if not buffer.is_meta:
                 path, _, leaf = name.rpartition(".")
