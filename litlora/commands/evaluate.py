@@ -79,9 +79,9 @@ def _data_argument(options: dict[str, Any]) -> tuple[dict[str, Any], object | No
 
 def _data_options(source: ModelSource, settings: EvaluateOptions, given: Mapping[str, Any]) -> DataOptions:
     options = source.data_options({name: getattr(settings.data, name) for name in given})
-    if options.path is None:
+    if options.path is None or options.url:
         return options
-    files = find_files(options.path, "test", settings.access_token).test
+    files = find_files(options.path, "test", settings.access_token, options.download_dir).test
     return dataclasses.replace(options, path=list(map(str, files)))
 
 

@@ -10,6 +10,8 @@ from litlora.options.run import Accelerator, Precision
 
 @dataclass(frozen=True)
 class _AdapterOptions:
+    """Which adapter is exported, and where to."""
+
     checkpoint_dir: str
     """The adapter: a run's folder, its `final/` or a `step-*/`."""
     out_dir: str | None = None

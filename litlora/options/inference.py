@@ -163,5 +163,8 @@ class EvaluateOptions(ModelOptions):
         _require("seed", self.seed, 0, below=2**32)
         if self.num_fewshot is not None and not self.tasks:
             raise OptionError("num_fewshot applies to --tasks, and there are none. Name some, or leave it out.")
-        if self.data.val_path is not None or self.data.val_split_fraction is not None:
-            raise OptionError("evaluate reads every row of --data, and holds none out. Remove the data.val_* option.")
+        for name in ("val_path", "val_split_fraction", "seed"):
+            if getattr(self.data, name) is not None:
+                raise OptionError(
+                    f"evaluate reads the rows of --data in order, and holds none out. Remove data.{name}."
+                )
