@@ -51,7 +51,8 @@ class LLM:
         self._model = self._weights.attach(model, values)
 
     def __repr__(self) -> str:
-        adapter = f" with the adapter {self.source.adapter.folder}" if self.source.adapter else ""
+        stored = self.source.adapter if self._model.lora.parts else None
+        adapter = f" with the adapter {stored.folder}" if stored else ""
         return f"<LLM {self._checkpoint.source.name}{adapter}. {self.placement.describe()}>"
 
     @property
@@ -166,6 +167,7 @@ class LLM:
                 f"{self._quantize or 'none'}. Use litlora.load for it, or give quantize there to share one format."
             )
         self._model, self.source = self._attach(adapter), source
+        release_memory()
 
     def unload(self) -> None:
         """Give the memory back, also that of `base`."""

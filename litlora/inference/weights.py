@@ -52,11 +52,7 @@ class SharedWeights:
                 path, _, leaf = name.rpartition(".")
                 setattr(model.get_submodule(path), leaf, buffer.to(self._place_of(name)[1].device))
         fill_frozen(model, self.checkpoint, set(unread))
-        for name, layer in model.named_modules():
-            if isinstance(layer, LoRALinear) and layer.tables is not None and self._place_of(name)[1].home != "files":
-                layer.tables = self._tables[name] = self._tables.get(name, layer.tables).to(
-                    self._place_of(name)[1].device
-                )
+        self._share_tables(model)
         assign(model, adapters)
         for layer in model.adapted_layers().values():
             # Made once, not for each token.
@@ -77,6 +73,12 @@ class SharedWeights:
                 for method in _OF_THE_ADAPTER_ALONE:
                     vars(layer).pop(method, None)
             model.to_empty(device="meta")
+
+    def _share_tables(self, model: GPT) -> None:
+        for name, layer in model.named_modules():
+            place = self._place_of(name)[1]
+            if isinstance(layer, LoRALinear) and layer.tables is not None and place.home != "files":
+                layer.tables = self._tables[name] = self._tables.get(name, layer.tables).to(place.device)
 
     def _place_of(self, name: str) -> tuple[str, Place]:
         parts = name.split(".")
