@@ -3,5 +3,3 @@ checkpoint_dir: meta-llama/Llama-2-70b-hf
 out_dir: out/finetune/llama-2-70b-qlora
 quantize: nf4
 devices: 2
-train:
-  max_seq_length: 1024

@@ -2,5 +2,3 @@
 checkpoint_dir: meta-llama/Meta-Llama-3-70B-Instruct
 out_dir: out/finetune/llama-3-70b
 devices: 2
-train:
-  max_seq_length: 2048

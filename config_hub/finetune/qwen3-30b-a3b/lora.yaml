@@ -1,6 +1,7 @@
 # For data whose answers hold no reasoning.
 checkpoint_dir: Qwen/Qwen3-30B-A3B
 out_dir: out/finetune/qwen3-30b-a3b
+lora_r: 4  # Each of the 6,144 experts has adapters of its own.
 data:
   template_kwargs:
     enable_thinking: false

@@ -2,6 +2,7 @@
 checkpoint_dir: Qwen/Qwen3-30B-A3B
 out_dir: out/finetune/qwen3-30b-a3b-qlora
 quantize: nf4
+lora_r: 4  # Each of the 6,144 experts has adapters of its own.
 data:
   template_kwargs:
     enable_thinking: false

@@ -1,0 +1,93 @@
+"""Make the table of config_hub/README.md: every recipe's predicted memory, and the figures of those that were run.
+
+    python -m benchmarks.recipes
+    python -m benchmarks.recipes --run smollm2-135m/lora --data FILE
+
+Planning needs no network and no GPU. `--run` first trains those recipes here, and records them in recipe_runs.json.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.model_shapes import write_config
+from benchmarks.speed import publish
+from litlora.checkpoint.folder import Checkpoint
+from litlora.options.parsing import parse_options
+from litlora.options.recipes import hub_recipes
+from litlora.parallel.devices import Devices
+from litlora.planner.hardware import GIB, Hardware
+from litlora.planner.planner import Planner
+from litlora.planner.request import Request
+
+_RUNS, _PAGE = Path(__file__).with_name("recipe_runs.json"), Path(__file__).parents[1] / "config_hub" / "README.md"
+_TOKENS = 2048
+_USABLE_GIB = {8: 7.0, 16: 14.5, 24: 21.5, 48: 43.5, 80: 78.5}  # By a GPU's nominal GB, less what CUDA itself takes
+
+
+def request_of(recipe: str, scratch: Path) -> Request:
+    options, _ = parse_options(None, recipe, {})
+    checkpoint = Checkpoint.open(str(write_config(options.checkpoint_dir, scratch / options.checkpoint_dir)))
+    length = options.train.max_seq_length or min(_TOKENS, checkpoint.config.context)
+    return Request.assuming(options, checkpoint, length)
+
+
+def planner_on(gpu_gb: int, request: Request) -> Planner:
+    devices, model = Devices("cuda", int(request.options.devices)), request.empty_model("bf16-true")
+    return request.planner("bf16-true", Hardware.described(devices, model, _USABLE_GIB[gpu_gb] * GIB))
+
+
+def run(recipe: str, data: Path, scratch: Path) -> dict[str, object]:
+    method = parse_options(None, recipe, {})[0].method
+    command = ["litlora", f"finetune_{method}", "--config", recipe, "--data", data, "--out_dir", scratch / recipe]
+    subprocess.run([sys.executable, "-m", *command], check=True)
+    summary = json.loads((scratch / recipe / "summary.json").read_text())
+    cpu = f"{torch.get_num_threads()} cores of an {torch.cpu.get_capabilities()['cpu_name']}"
+    return {
+        "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else cpu,
+        "data": data.name,
+        "peak_gib": max(rank["peak_gib"] for rank in summary["ranks"]),
+        **{name: summary[name] for name in ("steps", "train_seconds", "val_loss")},
+    }
+
+
+def row(recipe: str, request: Request, measured: dict[str, object] | None) -> str:
+    options, least = request.options, planner_on(min(_USABLE_GIB), request).needed_gib()
+    gpu_gb = next(size for size, usable in _USABLE_GIB.items() if least <= usable)
+    cells = [
+        f"[`{recipe}`](finetune/{recipe}.yaml)",
+        options.checkpoint_dir,
+        f"{request.train.lengths.max():,}",
+        f"{least:.1f}",
+        f"{options.devices} x {gpu_gb} GB",
+        f"{planner_on(gpu_gb, request).plan().predicted_peak_gib:.1f}",
+    ]
+    formats = ("{train_seconds:.0f} s", "{peak_gib:.1f}", "{val_loss:.3f}", "{hardware}; {steps} updates on {data}")
+    return f"| {' | '.join(cells + [text.format(**measured) if measured else '' for text in formats])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--run", nargs="+", default=[], metavar="RECIPE", choices=list(hub_recipes()))
+    parser.add_argument("--data", type=Path, help="What the recipes of --run train on.")
+    arguments = parser.parse_args()
+    if arguments.run and not arguments.data:
+        parser.error("--run needs --data.")
+    runs = json.loads(_RUNS.read_text()) if _RUNS.exists() else {}
+    with tempfile.TemporaryDirectory() as folder:
+        for recipe in arguments.run:
+            runs[recipe] = run(recipe, arguments.data, Path(folder))
+            _RUNS.write_text(json.dumps(runs, indent=2) + "\n")
+        rows = [row(recipe, request_of(recipe, Path(folder)), runs.get(recipe)) for recipe in hub_recipes()]
+    predicted = "Recipe | Model | Tokens | Least GiB | GPUs | Predicted peak GiB"
+    measured = "Training time | Measured peak GiB | Validation loss | Run on"
+    publish("recipes", [f"| {predicted} | {measured} |", "|---" * 10 + "|", *rows], _PAGE)
+
+
+if __name__ == "__main__":
+    main()
