@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.peers import EVERY_WEIGHT
 from benchmarks.runners import Case, run_litlora, run_peer
 from benchmarks.speed import publish
 from litlora.parallel.devices import Devices
@@ -28,7 +29,7 @@ def table(shared: dict[str, object], accumulation: int, warmup: int, scratch: Pa
         batch = {"train.global_batch_size": size * passes, "train.micro_batch_size": size}
         case = Case(f"{size} x {passes}", shared | batch, warmup, scratch)
         case.job["passes"] = passes
-        ours, peer = run_litlora(case, "litlora")[0], run_peer(case, "Transformers")
+        ours, peer = run_litlora(case, "litlora")[0], run_peer(case, EVERY_WEIGHT)
         for timing in (ours, peer):
             speed = timing.tokens_per_second
             ratio = speed / peer.tokens_per_second

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+EVERY_WEIGHT = "Transformers"  # The one configuration that trains no adapters
 Job = dict[str, Any]
 
 
@@ -157,6 +158,32 @@ def run_litgpt(job: Job, clock: Clock, passes: int) -> None:
             clock.update_done()
 
 
+def run_every_weight(job: Job, clock: Clock) -> None:
+    """Transformers' model, from random weights, in the body of its Trainer's loop."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config, device, dtype = AutoConfig.from_pretrained(job["model"]), job["device"], getattr(torch, job["dtype"])
+    config.update({"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa").to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+    for rows in job["updates"]:
+        ids, labels = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, pad).to(device)
+            for key, pad in (("input_ids", 0), ("labels", -100))
+        )
+        for some_ids, some_labels in zip(ids.chunk(job["passes"]), labels.chunk(job["passes"]), strict=True):
+            with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+                loss = model(some_ids, labels=some_labels).loss
+            scaler.scale(loss / job["passes"]).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        clock.update_done()
+
+
 @dataclass(frozen=True)
 class Configuration:
     peer: str
@@ -195,7 +222,7 @@ CONFIGURATIONS = {
 def main(job_path: Path, configuration: str, out: Path) -> None:
     job = json.loads(job_path.read_text())
     clock = Clock(job)
-    CONFIGURATIONS[configuration].run(job, clock)
+    (run_every_weight if configuration == EVERY_WEIGHT else CONFIGURATIONS[configuration].run)(job, clock)
     from litlora.train.memory import peak_bytes  # Only now, so that it is not part of the peer's start.
 
     first, last = clock.times

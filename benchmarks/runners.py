@@ -91,7 +91,8 @@ def run_litlora(case: Case, tool: str, **more: object) -> tuple[Timing, float, d
     """Also returns the seconds per pass, and the run's summary."""
     out_dir = Path(tempfile.mkdtemp(dir=case.scratch))
     options = case.options | more | {"out_dir": out_dir, "train.log_interval": case.warmup}
-    clock = _clocked("litlora", "finetune_lora", *(f"--{name}={value}" for name, value in options.items()))
+    command = f"finetune_{options.get('method', 'lora')}"
+    clock = _clocked("litlora", command, *(f"--{name}={value}" for name, value in options.items()))
     rows = csv.DictReader((out_dir / "logs/csv/version_0/metrics.csv").read_text().splitlines())
     first, *_, last = (row for row in rows if row["train_seconds"] and int(row["step"]) >= case.warmup)
     tokens, passes, seconds = (float(last[key]) - float(first[key]) for key in ("tokens", "iter", "train_seconds"))
