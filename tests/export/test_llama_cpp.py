@@ -1,0 +1,109 @@
+"""Against the real llama.cpp, which .ci/run installs in the folder that LLAMA_CPP names."""
+
+import contextlib
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from http.client import HTTPConnection
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import litlora
+from litlora.export.gguf_adapter import ARCHITECTURES
+from tests import oracles, tiny
+from tests.export.adapters import FACTS, TEXT, answer, logits, write_random_adapter
+
+LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", "absent"))
+pytestmark = pytest.mark.skipif(not (LLAMA_CPP / "source").exists(), reason="needs llama.cpp: see .ci/run")
+
+# Some architectures need heads that fill the width.
+SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+GEMMA = {"query_pre_attn_scalar": 8}
+EXPERTS = {"num_local_experts": 12, "num_experts_per_tok": 2}  # As text, "10" would sort before "2".
+SETTINGS = {
+    "gemma2": GEMMA,
+    **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA | {"vocab_size": 258}),  # The converter cuts it to the tokenizer.
+    "llama": {"tie_word_embeddings": False},
+    "mixtral": EXPERTS,
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 16, "norm_topk_prob": True},
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """A base model of each family, and a run on one of them that is merged. Each has its GGUF beside it."""
+    root = tmp_path_factory.mktemp("llama_cpp")
+    bases = [tiny.write_checkpoint(root / name, name, **SHAPE | SETTINGS.get(name, {})) for name in ARCHITECTURES]
+    litlora.finetune_lora(
+        root / "llama",
+        data=[{"prompt": prompt, "completion": answer} for prompt, answer in FACTS.items()],
+        **{"data.val_split_fraction": 0, "train.max_steps": 100, "optimizer.lr": 0.01},
+        lora_head=True,
+        accelerator="cpu",
+        out_dir=root / "run",
+    )
+    merged = litlora.merge_lora(root / "run").out_dir
+    run(sys.executable, Path(__file__).with_name("convert.py"), LLAMA_CPP / "source", *bases, merged)
+    return root
+
+
+def run(*command):
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def llama(program, model, *flags):
+    exact = ["--threads", "1", "--ctx-size", "256", "--flash-attn", "off", "-ctk", "f32", "-ctv", "f32", "--offline"]
+    return [LLAMA_CPP / "bin" / program, "--model", f"{model}.gguf", *exact, *flags]
+
+
+def served_answers(model, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = llama("llama-server", model, "--host", "127.0.0.1", "--port", str(port), *flags)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            assert any("all slots are idle" in line for line in server.stdout)
+            return {question: ask(port, question) for question in FACTS}
+        finally:
+            server.kill()
+
+
+def ask(port, question):
+    request = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 30}
+    with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(request))
+        return json.load(connection.getresponse())["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_llama_cpp_gives_pefts_logits(name, root, tmp_path):
+    adapter = write_random_adapter(root / name, tmp_path / "final", head=name in ("llama", "qwen2"))
+    flags = ["--lora", litlora.export_gguf(adapter) / "adapter.gguf", "--prompt", TEXT]
+    run(*llama("llama-debug", root / name, *flags, "--save-logits", "--logits-output-dir", tmp_path))
+    tokens = torch.tensor(np.fromfile(tmp_path / f"llamacpp-{name}-tokens.bin", np.int32))[None].long()
+    found = torch.tensor(np.fromfile(tmp_path / f"llamacpp-{name}.bin", np.float32))
+    expected = logits(oracles.peft_model(root / name, adapter), tokens)[-1]
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)  # Its GELU is a float16 table.
+
+
+def test_an_overfitted_fact_is_reproduced_by_peft_transformers_and_llama_cpp(root, capsys):
+    base, adapter, merged = root / "llama", root / "run/final", root / "run/merged"
+    peft, whole = oracles.peft_model(base, adapter), AutoModelForCausalLM.from_pretrained(merged)
+    assert {question: answer(peft, adapter, question) for question in FACTS} == FACTS
+    assert {question: answer(whole, merged, question) for question in FACTS} == FACTS
+    with peft.disable_adapter():
+        assert all(answer(peft, adapter, question) != fact for question, fact in FACTS.items())
+
+    litlora.export_gguf(root / "run")
+    (printed,) = (line for line in capsys.readouterr().out.splitlines() if "llama-server -m base.gguf" in line)
+    assert served_answers(base, *shlex.split(printed)[3:]) == FACTS
+    assert served_answers(merged, "--jinja") == FACTS
