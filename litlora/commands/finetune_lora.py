@@ -24,6 +24,7 @@ from litlora.resume.runs import Claim, claim_out_dir
 from litlora.train.attempts import run_to_the_end
 from litlora.train.console import Console
 from litlora.train.job import Job, save_examples
+from litlora.train.loggers import require_logger
 from litlora.train.result import Result
 
 
@@ -47,6 +48,8 @@ def finetune(settings: FinetuneOptions, rows: object | None) -> Result:
 @contextlib.contextmanager
 def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) -> Iterator[Job]:
     devices = Devices.choose(options.accelerator, options.devices, options.num_nodes)
+    if devices.leads:
+        require_logger(options)
     inputs = read_inputs(options, rows, devices)
     data, notes = inputs.data, list(inputs.data.notes)
     _require_validation(options, data.val)

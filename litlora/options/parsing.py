@@ -110,6 +110,11 @@ def recipe_text(options: FinetuneOptions) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
+def flat_settings(options: FinetuneOptions) -> dict[str, Any]:
+    """What the recipe holds, by dotted name."""
+    return _flatten(yaml.safe_load(recipe_text(options)))
+
+
 def write_recipe(options: FinetuneOptions, path: Path) -> None:
     path.write_text(recipe_text(options), encoding="utf-8")
 

@@ -104,14 +104,29 @@ class EvalOptions:
     """If above 0, each validation also prints an answer of up to this many tokens."""
     evaluate_example: Literal["first", "random"] | int = "first"
     """The validation example that is answered: `first`, `random` or its index from 0."""
+    samples: int = 3
+    """Prompts that report.html shows answered before and after training. 0 skips that."""
 
     def __post_init__(self) -> None:
         _require_positive("eval.interval", self.interval)
         _require_positive("eval.max_iters", self.max_iters)
         _require_positive("eval.patience", self.patience)
+        _require("eval.samples", self.samples, 0)
         _require("eval.max_new_tokens", self.max_new_tokens, 0)
         if isinstance(self.evaluate_example, int):
             _require("eval.evaluate_example", self.evaluate_example, 0)
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    """Names in wandb and mlflow."""
+
+    project: str | None = None
+    """wandb's project, or mlflow's experiment. Unset, `litlora`."""
+    run: str | None = None
+    """The run's name. Unset, the logger makes one up."""
+    group: str | None = None
+    """wandb's group of runs."""
 
 
 @dataclass(frozen=True)
@@ -205,8 +220,9 @@ class FinetuneOptions:
     train: TrainOptions = field(default_factory=TrainOptions)
     eval: EvalOptions = field(default_factory=EvalOptions)
     optimizer: OptimizerOptions = field(default_factory=OptimizerOptions)
-    logger_name: Literal["csv"] = "csv"
-    """The logger that writes to `logs/`."""
+    log: LogOptions = field(default_factory=LogOptions)
+    logger_name: Literal["csv", "tensorboard", "wandb", "mlflow"] = "csv"
+    """The logger that writes to `logs/`. Each but `csv` needs the extra of its name, as in `litlora[wandb]`."""
     seed: int = 1337
     """Fixes the starting values, the validation split, the order of the data and dropout."""
     access_token: str | None = field(default=None, repr=False)
@@ -228,6 +244,9 @@ class FinetuneOptions:
             raise OptionError(f"wrap_policy {self.wrap_policy} needs frozen weights. Use auto, block or none.")
         if not self.adapted_parts:
             raise OptionError("Every lora_* target is false, so nothing would train. Set one, such as lora_query.")
+        taken = {"wandb": ("project", "run", "group"), "mlflow": ("project", "run")}.get(self.logger_name, ())
+        if idle := [name for name, value in vars(self.log).items() if value is not None and name not in taken]:
+            raise OptionError(f"logger_name {self.logger_name} has no log.{idle[0]}. Remove it, or log to wandb.")
         if self.train.min_lr > self.optimizer.lr:
             raise OptionError(f"train.min_lr ({self.train.min_lr}) must not exceed optimizer.lr ({self.optimizer.lr}).")
 

@@ -1,7 +1,9 @@
 """The flags of the commands that take a run's options."""
 
+import json
 import os
 import re
+import shlex
 from typing import Any
 
 import jsonargparse
@@ -9,8 +11,16 @@ import yaml
 
 from litlora.errors import OptionError
 from litlora.options import litgpt
-from litlora.options.parsing import OPTION_NAMES, option_parser, parse_options, read_value, recipe_text, refuse_unknown
-from litlora.options.run import Method, applies, refuse_for
+from litlora.options.parsing import (
+    OPTION_NAMES,
+    flat_settings,
+    option_parser,
+    parse_options,
+    read_value,
+    recipe_text,
+    refuse_unknown,
+)
+from litlora.options.run import FinetuneOptions, Method, applies, refuse_for
 
 _METHODS: dict[str, Method] = {"finetune_lora": "lora", "finetune_full": "full"}
 
@@ -52,6 +62,18 @@ def parse_run_flags(command: str, summary: str, arguments: list[str], json_help:
         _print_config(settings, method)
         raise SystemExit(0)
     return settings
+
+
+def command_line(options: FinetuneOptions) -> str:
+    """For a POSIX shell: the command that gives these options, without the token and without the defaults."""
+    defaults = flat_settings(FinetuneOptions(options.checkpoint_dir, method=options.method))
+    command = next(name for name, method in _METHODS.items() if method == options.method)
+    lines = [shlex.join(["litlora", command, options.checkpoint_dir])]
+    for name, value in flat_settings(options).items():
+        if value != defaults[name]:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            lines.append(f"--{name}={shlex.quote(text)}")
+    return " \\\n  ".join(lines)
 
 
 def _set_aside(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:

@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from litlora.errors import TrainingError
+from litlora.train.notebook import LiveDisplay, in_notebook
 
 _QUIET_SECONDS = 15  # In a log, a task that takes longer than this shows that it is alive.
 # A closed terminal or a full disk under the log must not end a run before it has saved.
 _OUTPUT_IS_GONE = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+
+
+class Status(str):
+    """A line that the next of its kind outdates."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,17 @@ class Console:
     """Prints lines. Where someone is watching, positions move a bar with the time left."""
 
     def __init__(self) -> None:
-        self._watched = sys.stdout.isatty() or "ipykernel" in sys.modules
+        self._watched = sys.stdout.isatty()
+        self._live = LiveDisplay() if in_notebook() else None
         self._bar: tqdm | None = None
         self._task: tqdm | None = None
         self._task_shown = 0.0
 
     def __call__(self, event: str | Position | Working | TrainingError) -> None:
         try:
-            if isinstance(event, Position):
+            if self._live and isinstance(event, Status | Position | Working):
+                _show_live(self._live, event)
+            elif isinstance(event, Position):
                 self._move(event)
             elif isinstance(event, Working):
                 self._work(event)
@@ -55,7 +63,7 @@ class Console:
                 raise
 
     def close(self) -> None:
-        for bar in (self._task, self._bar):
+        for bar in (self._task, self._bar, self._live):
             if bar is not None:
                 bar.close()
 
@@ -86,3 +94,12 @@ class Console:
             file=sys.stdout,
             disable=not self._watched,
         )
+
+
+def _show_live(display: LiveDisplay, event: Status | Position | Working) -> None:
+    if isinstance(event, Status):
+        display.say(event)
+    elif isinstance(event, Position):
+        display.move("Training", event.step, event.steps, stays=True)
+    else:
+        display.move(event.label, event.done, event.total, stays=False)

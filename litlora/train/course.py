@@ -11,8 +11,10 @@ from litlora.train import memory
 from litlora.train.diagnosis import diagnose
 from litlora.train.loop import fit
 from litlora.train.progress import Progress
+from litlora.train.reporting import write_report
 from litlora.train.restoring import restore
 from litlora.train.result import Ending, Result
+from litlora.train.samples import Samples
 from litlora.train.saving import Saver
 from litlora.train.trainer import Trainer
 from litlora.train.validation import Validator
@@ -30,15 +32,18 @@ def train(trainer: Trainer, report: Report) -> Result:
         contextlib.closing(Saver(trainer, progress, report)) as saver,
     ):
         validator = Validator(trainer, progress, stop, report)
+        with progress.paused():
+            samples = Samples(trainer, progress.steps, report)
+            samples.recall_before() if progress.step else samples.answer_before()
         ending = fit(trainer, progress, validator, saver, stop, report)
         with progress.paused():
             if ending == "signal":
-                _interrupt(trainer, progress, saver, stop)
+                _interrupt(trainer, progress, saver, stop, samples, report)
             health = progress.health
             if fault := health.fault_at_the_end() if ending == "complete" else health.fault:
                 saver.wait()
+                _report_unfinished(trainer, progress, "fault", samples, report)
                 raise diagnose(trainer, fault)
-            assert ending != "fault"
             if ending != "complete":
                 saver.checkpoint()
                 saver.wait()
@@ -51,25 +56,42 @@ def train(trainer: Trainer, report: Report) -> Result:
             saver.final()  # Before validating, so that a kill there leaves the result.
             val_loss = validator.run(final=True) if job.options.eval.final_validation else None
             if val_loss is None and any(trainer.ranks.gather(stop.signal)):
-                _interrupt(trainer, progress, saver, stop)
+                _interrupt(trainer, progress, saver, stop, samples, report)
         result = _result(trainer, progress, ending, adapter_step, val_loss)
+        if not any(trainer.ranks.gather(stop.signal)):
+            samples.answer_after()
         if trainer.ranks.index == 0:
+            write_report(
+                job, result, progress.updates, samples, report
+            )  # First, as the summary marks the run finished.
             try:
                 result.save()
             except OSError as error:
                 raise cannot_write(job.out_dir / "summary.json", error) from None
+        progress.succeeded = True
         report(result.closing_lines())
         trainer.ranks.gather(None)  # A rank that left now with a signal would have rank 0 killed while it writes.
     return result
 
 
-def _interrupt(trainer: Trainer, progress: Progress, saver: Saver, stop: StopRequest) -> NoReturn:
+def _interrupt(
+    trainer: Trainer, progress: Progress, saver: Saver, stop: StopRequest, samples: Samples, report: Report
+) -> NoReturn:
     saver.checkpoint()
     saver.wait()
+    _report_unfinished(trainer, progress, "signal", samples, report)
     folder = step_folder(trainer.job.out_dir, progress.step)
     saved = f"after step {progress.step} of {progress.steps}, which is saved in {folder}. {_TO_CONTINUE}"
     message = f"Interrupted {saved if progress.step else 'before the first update.'}"
     raise Interrupted(message, max(trainer.ranks.gather(stop.signal)))
+
+
+def _report_unfinished(trainer: Trainer, progress: Progress, ending: Ending, samples: Samples, report: Report) -> None:
+    if progress.step:
+        result = _result(trainer, progress, ending, progress.step, None)
+        if trainer.ranks.index == 0:
+            write_report(trainer.job, result, progress.updates, samples, report)
+        trainer.ranks.gather(None)  # The first rank to raise ends the others.
 
 
 def _return_to_best(trainer: Trainer, progress: Progress, report: Report) -> int:

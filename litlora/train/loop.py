@@ -1,7 +1,7 @@
 """The training loop."""
 
 import itertools
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from litlora.data.updates import updates
 from litlora.parallel.launch import Report
@@ -26,7 +26,7 @@ class Pulse(NamedTuple):
 
 def fit(
     trainer: Trainer, progress: Progress, validator: Validator, saver: Saver, stop: StopRequest, report: Report
-) -> Ending | Literal["signal", "fault"]:
+) -> Ending:
     """The updates that remain, with the validations and saves between them. Returns why it ended."""
     job, options, first_step = trainer.job, trainer.job.options, progress.step
     pace = Pace(trainer, progress, report)

@@ -2,26 +2,24 @@
 
 import contextlib
 import math
-import shutil
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from lightning.fabric.loggers import CSVLogger
 from torch import Tensor
 
 from litlora.data.updates import Update, count_updates
 from litlora.parallel.launch import Report
 from litlora.planner.hardware import GIB
 from litlora.resume.state import Row
-from litlora.train.console import Position
+from litlora.train.console import Position, Status
 from litlora.train.health import Health
+from litlora.train.loggers import RunLogger
 from litlora.train.memory import peak_bytes
 from litlora.train.result import Seconds, Validation
 from litlora.train.timing import Stopwatch, watch_waits
 from litlora.train.trainer import Trainer
-from litlora.train.writer import cannot_write
 
 _LINE_SECONDS = 1.0
 
@@ -50,8 +48,8 @@ class Progress:
         self.history: list[Row] = []
         self.validations: list[Validation] = []
         self.health = Health(trainer.model.config.vocab_size, trainer.model.dtypes.weights == torch.float16)
-        self.skipped_steps, self.save_seconds = 0, 0.0
-        self._logger = self._open_logger() if trainer.ranks.index == 0 else None
+        self.skipped_steps, self.save_seconds, self.succeeded = 0, 0.0, False
+        self._logger = RunLogger(self._job.options, self._job.out_dir, report) if trainer.ranks.index == 0 else None
         self._add(earlier)
         last = self.updates[-1] if self.updates else {}
         counts = (int(last.get(name, 0)) for name in ("step", "iter", "tokens", "trained_tokens"))
@@ -150,13 +148,7 @@ class Progress:
 
     def close(self) -> None:
         if self._logger is not None:
-            with contextlib.suppress(OSError):  # Rows are written as they come, so this has been raised already.
-                self._logger.finalize("success")
-
-    def _open_logger(self) -> CSVLogger:
-        # A resumed run writes its history anew, without the updates that came after its checkpoint.
-        shutil.rmtree(self._job.out_dir / "logs" / "csv", ignore_errors=True)
-        return CSVLogger(self._job.out_dir / "logs", name="csv")
+            self._logger.close(self.succeeded)
 
     def _add(self, rows: list[Row]) -> None:
         self.history += rows
@@ -167,12 +159,7 @@ class Progress:
             else:
                 self.validations.append(Validation(int(row["step"]), row["val_loss"], int(row["val_rows"])))
         if self._logger is not None:
-            try:
-                for row in rows:
-                    self._logger.log_metrics({**row}, step=int(row["step"]))
-                self._logger.save()
-            except OSError as error:
-                raise cannot_write(self._job.out_dir / "logs", error) from None
+            self._logger.catch_up(self.history)
 
     def _line_is_due(self) -> bool:
         interval = self._job.options.train.log_interval
@@ -185,12 +172,13 @@ class Progress:
     def _print_line(self, row: Row) -> None:
         span, self._line = self._read.since(self._line), self._read
         val = f"{self.validations[-1].loss:.3f}" if self.validations else "n/a"
-        self._report(
+        line = Status(
             f"Epoch {row['epoch']} | iter {self.iterations} step {self.step}/{self.steps} | "
             f"loss train: {row['loss']:.3f}, val: {val} | lr {row['learning_rate']:.1e} | "
             f"iter time: {span.seconds / span.iterations * 1e3:.2f} ms | {span.tokens / span.seconds:,.0f} tok/s | "
             f"peak {peak_bytes(self._device) / GIB:.2f} GiB (step)"
         )
+        self._report(line)
 
     def _now(self) -> Mark:
         return Mark(self.seconds, self.step, self.iterations, self.tokens, self.preparing.seconds, self.wait_seconds)

@@ -9,10 +9,11 @@ from typing import Any, Literal, get_args, get_origin
 from litlora.checkpoint.files import read_json
 from litlora.errors import CheckpointError
 from litlora.planner.plan import Plan
+from litlora.report.page import render_notebook
 from litlora.resume import atomic
 from litlora.train.memory import RankMemory
 
-Ending = Literal["complete", "early", "max_time"]
+Ending = Literal["complete", "early", "max_time", "signal", "fault"]  # The last two raise, and leave only a report.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ class Result:
                 f"The run in {out_dir} is finished, but its summary.json is damaged or of another version."
             ) from None
         return replace(result, out_dir=out_dir, adapter_dir=out_dir / "final")  # The folder may have moved.
+
+    def _repr_html_(self) -> str:
+        return render_notebook(asdict(self))
 
     def closing_lines(self) -> str:
         table = [

@@ -11,12 +11,14 @@ from litlora.batch import Batch
 from litlora.checkpoint.adapting import starting_values
 from litlora.data.examples import Examples
 from litlora.data.updates import Update
+from litlora.model.cached import CachedModel
 from litlora.model.compiling import compile_blocks, compile_glue, keep_compiled_code
-from litlora.model.generate import generate, greedy
+from litlora.model.generate import continue_tokens, greedy
 from litlora.model.offload import stream_weight
 from litlora.model.savers import Saving
 from litlora.parallel.ranks import Ranks
 from litlora.parallel.shards import Progress, assign, initialise_adapters, load_frozen
+from litlora.parallel.watchdog import beat
 from litlora.parallel.wrap import release_gathered, shard
 from litlora.planner.plan import Plan
 from litlora.planner.planner import Planner
@@ -116,10 +118,15 @@ class Trainer:
         release_gathered(self.model)
         return self.ranks.sum_(total).item() / sum(np.count_nonzero(examples.trained[examples.span(e)]) for e in chosen)
 
-    def answer(self, prompt: Sequence[int], max_new_tokens: int) -> list[int]:
+    def answers(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[list[int]]:
         """Every rank generates, since each pass gathers from all, and follows rank 0 so that all stop together."""
-        stop_ids = self.job.tokenizer.stop_ids
+
+        def choose(logits: Tensor) -> list[int]:
+            beat()
+            return self.ranks.gather(greedy(logits))[0]
+
+        stop_ids, limits = self.job.tokenizer.stop_ids, [max_new_tokens] * len(prompts)
         with torch.compiler.set_stance("force_eager"):  # A few tokens don't repay a compile for their shapes.
-            tokens = generate(self.model, prompt, max_new_tokens, stop_ids, lambda z: self.ranks.gather(greedy(z))[0])
+            tokens = list(continue_tokens(CachedModel(self.model), prompts, limits, stop_ids, choose))
         release_gathered(self.model)
-        return tokens
+        return [[t for row, t in tokens if row == index and t not in stop_ids] for index in range(len(prompts))]

@@ -94,7 +94,7 @@ class Validator:
         drawn = int(np.random.default_rng([job.options.seed, self._progress.step]).integers(len(examples.lengths)))
         span = examples.span(choice if isinstance(choice, int) else 0 if choice == "first" else drawn)
         prompt = examples.tokens[span][: examples.trained[span].argmax()].tolist()
-        answer = self._trainer.answer(prompt, self._options.max_new_tokens)
+        (answer,) = self._trainer.answers([prompt], self._options.max_new_tokens)
         # As literals, so that control characters in the data reach the terminal as text.
         return f"Prompt: {job.tokenizer.decode(prompt)!r}\nAnswer: {job.tokenizer.decode(answer)!r}"
 

@@ -29,7 +29,8 @@ GEMMA = {"query_pre_attn_scalar": 8}
 EXPERTS = {"num_local_experts": 12, "num_experts_per_tok": 2}  # As text, "10" would sort before "2".
 SETTINGS = {
     "gemma2": GEMMA,
-    **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA | {"vocab_size": 258}),  # The converter cuts it to the tokenizer.
+    # The converter cuts the embedding to the tokenizer, and llama.cpp needs a sixth layer, which attends to all.
+    **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA | {"vocab_size": 258, "num_hidden_layers": 6}),
     "llama": {"tie_word_embeddings": False},
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 16, "norm_topk_prob": True},

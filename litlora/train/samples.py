@@ -1,0 +1,79 @@
+"""The model's answers to a few prompts before the first update and after the last, for the report."""
+
+import contextlib
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from litlora.checkpoint.files import read_json, write_json
+from litlora.data.examples import Examples
+from litlora.errors import CheckpointError
+from litlora.parallel.launch import Report
+from litlora.report.page import Sample
+from litlora.train.trainer import Trainer
+
+# One token for every two updates, so that both rounds together add no more than a small pass to each update.
+_LEAST_TOKENS, _MOST_TOKENS = 8, 96
+_CANDIDATES = 200
+_PROMPT_TOKENS = 1024  # Of all samples together, which bounds the cache's memory
+_OPENING_TOKENS = 48  # The prompt of an example that is trained from its beginning
+_EXPECTED_TOKENS = 256
+
+
+class Samples:
+    """Every rank must make the same calls, since all of them generate."""
+
+    def __init__(self, trainer: Trainer, steps: int, report: Report) -> None:
+        job = trainer.job
+        self._trainer, self._report, self._path = trainer, report, job.out_dir / "logs" / "samples.json"
+        self._length = job.options.eval.max_new_tokens or min(max(steps // 2, _LEAST_TOKENS), _MOST_TOKENS)
+        self.source = "training" if job.val is None else "validation"
+        chosen = _choose(job.train if job.val is None else job.val, job.options.eval.samples)
+        self._prompts = [prompt for prompt, _ in chosen]
+        self.found = [Sample(job.tokenizer.decode(p), self._text(answer, _EXPECTED_TOKENS)) for p, answer in chosen]
+
+    def answer_before(self) -> None:
+        """The answers are kept in a file, because a resumed run no longer has the model that gave them."""
+        self.found = [replace(sample, before=text) for sample, text in zip(self.found, self._answers(), strict=True)]
+        if self._trainer.ranks.index == 0 and self.found:
+            with contextlib.suppress(OSError):
+                write_json(self._path, {"samples": [asdict(sample) for sample in self.found]})
+
+    def recall_before(self) -> None:
+        with contextlib.suppress(CheckpointError, LookupError, TypeError):
+            earlier = {sample["prompt"]: sample["before"] for sample in read_json(self._path)["samples"]}
+            self.found = [replace(sample, before=earlier.get(sample.prompt)) for sample in self.found]
+
+    def answer_after(self) -> None:
+        self.found = [replace(sample, after=text) for sample, text in zip(self.found, self._answers(), strict=True)]
+
+    def _answers(self) -> list[str | None]:
+        if self._prompts and not self._trainer.job.restarts:  # After a restart, memory is known to be short.
+            try:
+                return [
+                    self._text(tokens, self._length) for tokens in self._trainer.answers(self._prompts, self._length)
+                ]
+            except RuntimeError as error:
+                if self._trainer.ranks.count > 1:  # The others would wait for this rank.
+                    raise
+                self._report(f"The report will lack samples: {str(error).splitlines()[0]}")
+        return [None] * len(self._prompts)
+
+    def _text(self, tokens: list[int], most: int) -> str:
+        tokenizer = self._trainer.job.tokenizer
+        shown = [token for token in tokens[:most] if token not in tokenizer.stop_ids]
+        return tokenizer.decode(shown) + "…" * (len(shown) == most)
+
+
+def _choose(examples: Examples, count: int) -> list[tuple[list[int], list[int]]]:
+    """The first different prompts that fit, each with the answer that follows it in the data."""
+    chosen: dict[tuple[int, ...], list[int]] = {}
+    for example in range(min(len(examples.example_bounds) - 1, max(_CANDIDATES, count))):
+        if len(chosen) == count:
+            break
+        tokens, trained = examples.tokens[examples.span(example)], examples.trained[examples.span(example)]
+        start = int(trained.argmax()) if not trained[1] else max(1, min(len(tokens) // 2, _OPENING_TOKENS))
+        if start + sum(map(len, chosen)) <= _PROMPT_TOKENS:
+            end = start + int(np.append(trained[start:], False).argmin())
+            chosen.setdefault(tuple(tokens[:start].tolist()), tokens[start:end][:_EXPECTED_TOKENS].tolist())
+    return [(list(prompt), answer) for prompt, answer in chosen.items()]
