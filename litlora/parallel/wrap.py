@@ -4,10 +4,9 @@ import itertools
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from litlora.model.gpt import GPT
 from litlora.parallel.placement import Placement, gathers_rounded
@@ -31,7 +30,10 @@ def shard(model: GPT, mesh: DeviceMesh, placement: Placement) -> None:
     wrap(model)
     if placement.frugal:
         for unit in units + ends:
-            _gather_sparingly(unit, free_after_use=unit is not model.head)
+            unit.register_forward_pre_hook(_gather_just_in_time, prepend=True)
+            unit.set_modules_to_backward_prefetch([unit])
+        for layer in units if placement.wrap_policy == "frozen_linear" else ():
+            layer.register_forward_hook(_free_at_once)
         return
     for unit, following in itertools.pairwise(units):  # Unasked, FSDP gathers ahead only in the backward pass.
         unit.set_modules_to_forward_prefetch([following])
@@ -40,22 +42,29 @@ def shard(model: GPT, mesh: DeviceMesh, placement: Placement) -> None:
         last.set_modules_to_backward_prefetch([last])
 
 
-def _gather_sparingly(unit: Any, free_after_use: bool) -> None:
-    """Left to itself, FSDP keeps the buffer that a unit came through, and every unit that a recomputation has used."""
-    gathered_here = False
+def _gather_just_in_time(unit: Any, _: object) -> None:
+    """FSDP's own gather would keep the buffer that the unit came through until the next one."""
+    unit.unshard(async_op=True).wait()
 
-    def gather(*_: object) -> None:
-        nonlocal gathered_here
-        gathered_here = any(isinstance(parameter, DTensor) for parameter in unit.parameters())
-        unit.unshard(async_op=True).wait()
 
-    def free(*_: object) -> None:
-        if gathered_here and free_after_use:  # Otherwise its own backward pass has begun, and needs it.
-            unit.reshard()
+def _free_at_once(layer: Any, _: object, y: Tensor) -> Tensor:
+    """FSDP would keep every layer that a recomputation has used."""
+    layer.reshard()
+    return _RecomputeFirst.apply(y)
 
-    unit.register_forward_pre_hook(gather, prepend=True)
-    unit.register_forward_hook(free)
-    unit.set_modules_to_backward_prefetch([unit])
+
+class _RecomputeFirst(torch.autograd.Function):
+    """Asks for a saved tensor, so that the block is recomputed before the layer is gathered for its backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.save_for_backward(y.new_empty(0))
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return gradient
 
 
 def release_gathered(model: GPT) -> None:

@@ -16,12 +16,12 @@ from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.tracing import trace_blocks
 
 _TRAINED_COPIES = 4  # The parameter, its gradient and AdamW's two moments
-_MARGIN, _PASSING_MARGIN = 0.01, 0.12  # Of the peak, and again of what comes and goes
+_MARGIN, _CPU_MARGIN, _PASSING_MARGIN = 0.01, 0.05, 0.12  # Of the peak, and again of what comes and goes
 _USABLE_HOST_SHARE = 0.8
 _BATCH_BYTES_PER_TOKEN = 48
 CUBLAS_BYTES = 64 * 2**20  # A workspace each for the forward and the backward thread, at Hopper's size
 # Beyond its tensors, a process grows by the kernels that it loads or generates, and by the gaps in its heap.
-_CPU_KERNEL_BYTES, _CPU_COMPILER_BYTES, _CPU_HEAP_GAPS = {4: 40 * 2**20, 2: 180 * 2**20}, 100 * 2**20, 0.35
+_CPU_KERNEL_BYTES, _CPU_COMPILER_BYTES, _CPU_HEAP_GAPS = {4: 30 * 2**20, 2: 230 * 2**20}, 100 * 2**20, 0.3
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,8 @@ class MemoryModel:
             return math.inf
         peak = self.peak(placement, savers, tokens)
         passing = peak.activations_gib + peak.buffers_gib - self._hardware.used_bytes / GIB
-        return (1 + _MARGIN) * peak.total_gib + _PASSING_MARGIN * passing
+        margin = _CPU_MARGIN if self._hardware.device_type == "cpu" else _MARGIN
+        return (1 + margin) * peak.total_gib + _PASSING_MARGIN * passing
 
     def without_gradients(self, tokens: int) -> float:
         return max(self._block.forward.most(tokens), self.head_bytes(tokens))
@@ -167,7 +168,6 @@ class MemoryModel:
         # A unit's whole gradient, the copy of it that is sent, and that of the unit before
         gradients = 3 * max(sum(p.nbytes for p in trained & sharded & set(b.parameters())) for b in model.blocks)
         ahead, by_layer = (0 if placement.frugal else unit), placement.wrap_policy == "frozen_linear"
-        waiting = gathered(linear_layers(model.blocks[-1])[-1]) if by_layer else 0
         copies = self._hardware.ranks // ranks
         if trained & sharded:
             reduced, summed = trained_bytes / ranks * (ranks - 1 + 2 * (copies - 1) / copies), 0.0
@@ -182,7 +182,7 @@ class MemoryModel:
             backward=unit + ahead + gradients,
             recomputing=gradients
             + max(lent, (2 * unit if by_layer else unit) if placement.frugal else max(blocks) + unit),
-            arriving=max(2 * unit + waiting + gradients, 2 * head, root),
+            arriving=max(2 * unit + gradients, 2 * head, root),
             head=head if placement.frugal else head + max(head, unit),
             exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.backward_from :])) * (1 - 1 / ranks) + reduced,
             exchanged_per_update=summed,

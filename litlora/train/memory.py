@@ -60,7 +60,7 @@ def allocator_within(limit_gib: float | None, device: torch.device) -> Iterator[
 
 
 def close_heap_gaps(planned_gib: float, device: torch.device) -> None:
-    """Passes of changing sizes leave ever more gaps in a CPU's heap. Giving them back costs page faults, so it waits."""
+    """Passes of changing sizes leave ever more gaps in a CPU's heap. Closing them costs page faults, so it waits."""
     if device.type == "cpu" and hasattr(psutil, "heap_trim") and used_bytes(device) > 0.97 * planned_gib * GIB:
         psutil.heap_trim()
 

@@ -1,0 +1,58 @@
+import json
+from dataclasses import asdict
+
+import pytest
+
+import litlora
+from benchmarks.model_shapes import write_config
+from litlora.checkpoint.folder import Checkpoint
+from litlora.cli import main
+
+TWO_CARDS = ["--accelerator", "cuda", "--memory_limit", "24", "--devices", "2", "--train.max_seq_length", "4096"]
+
+
+@pytest.fixture(scope="module")
+def llama_70b(tmp_path_factory):
+    return str(write_config("meta-llama/Llama-2-70b-hf", tmp_path_factory.mktemp("70b")))
+
+
+def test_a_config_is_enough_to_plan_for_absent_gpus(llama_70b, capsys):
+    assert main(["plan", llama_70b, *TWO_CARDS, "--quantize", "nf4", "--json", "true"]) == 0
+    printed = capsys.readouterr()
+    plan = json.loads(printed.out)
+    assert "examples of 4,096 tokens" in printed.err
+    assert plan["wrap_policy"] == "block" and not plan["streamed_blocks"] and 20 < plan["predicted_peak_gib"] < 24
+    assert sum(plan["memory"].values()) == pytest.approx(plan["predicted_peak_gib"])
+    # 16 passes' worth of examples on 2 ranks, each of which fetches the other's half of 33 GiB twice a pass.
+    assert plan["exchanged_gib_per_update"] == pytest.approx(8 * 34, rel=0.1)
+
+
+def test_the_tables_compare_the_policies(tmp_path, capsys):
+    folder = write_config("mistralai/Mistral-7B-Instruct-v0.3", tmp_path)
+    litlora.plan(
+        folder, accelerator="cuda", memory_limit=10, devices=4, grad_checkpoint=False, train={"max_seq_length": 256}
+    )
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["Frozen", "weights"] in [row[:2] for row in rows]
+    policies = {row[0]: row[1] for row in rows[-5:] if row}
+    assert policies == {"block": "3.38", "frozen_linear": "3.38", "ignored_states": "3.38", "none": "(does"}
+
+
+def test_what_does_not_fit_is_bad_input_with_a_way_out(llama_70b, capsys):
+    assert main(["plan", llama_70b, *TWO_CARDS, "--grad_checkpoint", "false"]) == 2
+    assert "does not fit in memory" in capsys.readouterr().err
+
+
+def test_a_run_follows_its_plan(small_run, tmp_path):
+    options = small_run | {"optimize": "memory", "out_dir": tmp_path}
+    planned, followed = asdict(litlora.plan(**options)), asdict(litlora.finetune_lora(**options).plan)
+    for name in ("micro_batch_tokens", "grad_checkpoint", "wrap_policy", "precision"):
+        assert planned[name] == followed[name]
+    assert planned["predicted_peak_gib"] == pytest.approx(followed["predicted_peak_gib"], rel=0.1)
+
+
+def test_a_run_that_cannot_fit_fetches_and_writes_nothing(small_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "with_weights", lambda *_: pytest.fail("The weights were asked for."))
+    with pytest.raises(litlora.OptionError, match=r"has 0.01 GiB \(memory_limit\)"):
+        litlora.finetune_lora(**small_run, memory_limit=0.01, out_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
