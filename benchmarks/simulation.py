@@ -52,10 +52,7 @@ def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outc
         plan, ranks = planner.plan(), stack.enter_context(_lone_rank(devices.count, device))
         model = request.empty_model(precision)
         stack.enter_context(mock.patch.object(Request, "empty_model", return_value=model))
-        stack.enter_context(
-            mock.patch("litlora.train.trainer.load_frozen", lambda *_: on_gpu and allocate(model, device))
-        )
-        stack.enter_context(mock.patch("litlora.train.trainer.initialise_adapters"))
+        stack.enter_context(mock.patch.object(Trainer, "_load", lambda *_: on_gpu and allocate(model, device)))
         counter = stack.enter_context(allocator_within(options.memory_limit, device) if on_gpu else _fake_gpu())
         if not on_gpu:
             _make_fake(model)

@@ -50,12 +50,16 @@ class Trainer:
             shard(self.model, ranks.mesh(placement.shard_ranks), placement)
         for layer in placement.streamed_layers(self.model):
             stream_weight(layer, ranks.device)
-        load_frozen(self.model, job.checkpoint, ranks.device, progress)
-        initialise_adapters(self.model, job.options.seed)
-        assign(self.model, starting_values(job.options, job.checkpoint, job.tokenizer, self.model))
+        self._load(progress)
         self._forward = ranks.fabric.setup_module(self.model, move_to_device=False)
         self.optimizer = AdapterOptimizer(self.model, job.options, ranks)
         self._follow(plan)
+
+    def _load(self, progress: Progress | None) -> None:
+        job = self.job
+        load_frozen(self.model, job.checkpoint, self.ranks.device, progress)
+        initialise_adapters(self.model, job.options.seed)
+        assign(self.model, starting_values(job.options, job.checkpoint, job.tokenizer, self.model))
 
     def _follow(self, plan: Plan) -> None:
         self.plan, self.packing = plan, self._planner.packing(plan)
