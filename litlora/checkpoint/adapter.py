@@ -11,9 +11,10 @@ from torch import Tensor
 from litlora.checkpoint.files import read_json, write_json
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint, begins_with
 from litlora.checkpoint.new_tokens import starting_rows
+from litlora.checkpoint.peft_import import AdapterTensor, doubles_only_gate_up, in_our_names
 from litlora.checkpoint.peft_names import PREFIX, TOKEN_ROWS, layer_tensors, peft_tensors, token_modules
 from litlora.checkpoint.peft_targets import target_settings
-from litlora.checkpoint.weights import StoredTensor, list_tensors
+from litlora.checkpoint.weights import list_tensors
 from litlora.errors import CheckpointError
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
@@ -65,11 +66,14 @@ class StoredAdapter:
     revision: str | None
     settings: LoRAConfig  # Those that don't depend on the model
     token_indices: Mapping[str, list[int]]  # By the end of a module's path. The empty one stands for the embedding
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, AdapterTensor]
 
     @classmethod
     def open(cls, folder: Path) -> "StoredAdapter":
         config = read_json(folder / CONFIG_FILE)
+        if doubles_only_gate_up(config):
+            config |= {"r": 2 * config["r"], "lora_alpha": 2 * config["lora_alpha"]}
+            del config["rank_pattern"], config["alpha_pattern"]
         unread = [key for key in _UNREAD_SETTINGS if config.get(key)]
         if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
             unread.append("init_lora_weights")  # PiSSA and its like also change the base weights.
@@ -97,6 +101,10 @@ class StoredAdapter:
             raise CheckpointError(f"{folder} has no {WEIGHTS_FILE}. Load it with PEFT and save it again.")
         tensors = list_tensors(folder / WEIGHTS_FILE)
         return cls(folder, config.get("base_model_name_or_path"), config.get("revision"), settings, indices, tensors)
+
+    def on(self, checkpoint: Checkpoint) -> "StoredAdapter":
+        """With its tensors named as we name them for that model, which the methods below expect."""
+        return replace(self, tensors=in_our_names(self.tensors, checkpoint, self.rank))
 
     @property
     def rank(self) -> int:

@@ -75,7 +75,7 @@ def _where_the_adapter_is(
     def adapted(lora: LoRAConfig) -> dict[str, object]:
         return {name: layer.adapted for name, layer in checkpoint.empty_model(lora, Dtypes()).adapted_layers().items()}
 
-    stored = adapter.lora_config(checkpoint)
+    stored = adapter.on(checkpoint).lora_config(checkpoint)
     if options.adapted_parts == _DEFAULTS.adapted_parts:
         wanted = replace(wanted, parts=stored.parts)
     if options.lora_layers is None:
@@ -90,6 +90,7 @@ def _where_the_adapter_is(
 
 def require_initial_fit(options: FinetuneOptions, checkpoint: Checkpoint) -> None:
     if (adapter := initial_adapter(options)) is not None:
+        adapter = adapter.on(checkpoint)
         adapter.require_fit(checkpoint.empty_model(adapter.lora_config(checkpoint), Dtypes()), checkpoint)
 
 
@@ -121,5 +122,5 @@ def starting_values(
 ) -> dict[str, Tensor]:
     """Of the parameters that don't start from the seed."""
     if (adapter := initial_adapter(options)) is not None:
-        return adapter.values(model, checkpoint, tokenizer.trained)
+        return adapter.on(checkpoint).values(model, checkpoint, tokenizer.trained)
     return starting_rows(checkpoint, tokenizer.trained) if tokenizer.trained else {}

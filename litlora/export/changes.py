@@ -7,7 +7,7 @@ from torch import Tensor
 
 from litlora.checkpoint.adapter import CONFIG_FILE, StoredAdapter
 from litlora.checkpoint.folder import Checkpoint
-from litlora.checkpoint.weights import StoredTensor
+from litlora.checkpoint.peft_import import AdapterTensor
 from litlora.errors import CheckpointError
 from litlora.inference.source import ModelSource, trained_folder
 from litlora.model.config import Dtypes
@@ -20,9 +20,9 @@ _PREFIX, _A = "base_model.model.", ".lora_A.weight"
 class LowRank:
     """Makes W + scale * B A of a weight W (out, in). DoRA then sets the length of each row."""
 
-    a: StoredTensor  # (r, in)
-    b: StoredTensor  # (out, r)
-    magnitude: StoredTensor | None  # (out,)
+    a: AdapterTensor  # (r, in)
+    b: AdapterTensor  # (out, r)
+    magnitude: AdapterTensor | None  # (out,)
 
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.a.read().float(), self.b.read().float()

@@ -9,7 +9,7 @@ from litlora.model.config import GPTConfig
 
 # Randomness and extra losses that act only in training. Each would tie the result to how the examples are packed.
 _REGULARISERS = (
-    *("attention_dropout", "hidden_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    *("attention_dropout", "hidden_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "residual_dropout"),
     *("router_jitter_noise", "output_router_logits"),
 )
 _NOT_A_DECODER = ("add_cross_attention", "use_bidirectional_attention")

@@ -166,7 +166,7 @@ class LLM:
                 f"{path} was trained with quantize {source.quantize or 'none'}, but the loaded weights have "
                 f"{self._quantize or 'none'}. Use litlora.load for it, or give quantize there to share one format."
             )
-        self._model, self.source = self._attach(adapter), source
+        self._model, self.source = self._attach(source.adapter), source
         release_memory()
 
     def unload(self) -> None:

@@ -51,7 +51,7 @@ class ModelSource:
         folder = checkpoint.source.folder if adapter is None else adapter.folder
         tokenizer = Tokenizer.from_folder(folder if (folder / "tokenizer.json").exists() else checkpoint.source.folder)
         recipe = read_recipe(folder / RECIPE_FILE) if (folder / RECIPE_FILE).exists() else {}
-        return cls(checkpoint, adapter, tokenizer, recipe)
+        return cls(checkpoint, adapter and adapter.on(checkpoint), tokenizer, recipe)
 
     @property
     def quantize(self) -> str | None:

@@ -99,7 +99,7 @@ class Block(nn.Module):
     def _mlp(self, x: Tensor, keys: Tensor | None) -> Tensor:
         if self.routing is None:
             return self.down(self.activation(self.gate_up(x, keys)), keys)
-        tokens, places, bounds, shares = self.routing(self.router(x))
+        tokens, places, bounds, shares = self.routing(self.router(x, keys))
         keys = None if keys is None else keys[tokens]
         # With the shares applied here and not to the results, the backward pass has no need of those.
         hidden = self.activation(self.gate_up(spread(x, tokens, places), keys, bounds)) * shares

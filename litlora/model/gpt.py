@@ -38,6 +38,8 @@ class GPT(nn.Module):
         self.norm = Norm(config.width, config, dtypes)
         exact = replace(dtypes, matmul="exact")
         self.head = Head(config.width, {"head": config.vocab_size}, config.head_bias, lora, exact)
+        # Models with LayerNorm learn to give all of a token's logits a large offset in common.
+        self.head.centre = config.norm == "layer" and config.logit_cap is None and dtypes.weights != torch.float32
         self.tokens = TrainedTokens(lora.tokens, config) if lora.tokens else None
         self.vocab_size = lora.vocab_size(config)
         if lora.every_weight:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from litlora.model.lora import LoRALinear
-from litlora.ops.log_probs import chunk_rows, log_probs, log_probs_reference
+from litlora.ops.log_probs import chunk_rows, head_product, log_probs, log_probs_reference, offsets
 from litlora.ops.soft_cap import soft_cap
 from litlora.ops.summed_log_probs import summed_log_probs
 from litlora.ops.token_log_probs import token_log_probs, with_own_logits
@@ -19,6 +19,8 @@ class Head(LoRALinear):
     While its own weight trains, it returns only their sum.
     """
 
+    centre = False  # Whether to take an offset off the logits before they are rounded to 16 bits
+
     def forward(
         self,
         x: Tensor,
@@ -30,18 +32,28 @@ class Head(LoRALinear):
         vocab_size: int = 0,  # With them
     ) -> Tensor:
         if ids is not None and rows is not None:
-            own = x @ rows.to(x.dtype).T
+            own = x.float() @ rows.T if self.centre else x @ rows.to(x.dtype).T
             if targets is not None:
-                return token_log_probs(x, self.weight, targets, ids, own, vocab_size, self.bias, cap)
+                shifts = offsets(x, self.weight) if self.centre else None
+                own = own if shifts is None else (own - shifts).to(x.dtype)
+                return token_log_probs(x, self.weight, targets, ids, own, vocab_size, self.bias, cap, shifts)
             own = own if self.bias is None else own + self.bias[ids]
-            return soft_cap(with_own_logits(super().forward(x), ids, own, vocab_size), cap)
+            return soft_cap(with_own_logits(self._logits(x, None), ids, own, vocab_size), cap)
         if targets is None:
-            return soft_cap(super().forward(x, dropout_keys), cap)
+            return soft_cap(self._logits(x, dropout_keys), cap)
         if self.weight.requires_grad and torch.is_grad_enabled():
-            return summed_log_probs(x, self.weight, targets, self.bias, cap)
+            return summed_log_probs(x, self.weight, targets, self.bias, cap, self.centre)
         if self.magnitude is not None:
             return self._dora_log_probs(x, dropout_keys, targets, cap)
-        return log_probs(x, self.weight.to(x.dtype), targets, *self._tail(x, dropout_keys), self.bias, cap)
+        tail = self._tail(x, dropout_keys)
+        return log_probs(x, self.weight.to(x.dtype), targets, *tail, self.bias, cap, self.centre)
+
+    def _logits(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        if not self.centre or self.magnitude is not None:
+            return super().forward(x, dropout_keys)
+        centred = head_product(x, self.weight.to(x.dtype), *self._tail(x, dropout_keys), centre=True)
+        logits = centred.float().add_(offsets(x, self.weight))
+        return logits if self.bias is None else logits.add_(self.bias)
 
     def _dora_log_probs(self, x: Tensor, dropout_keys: Tensor | None, targets: Tensor, cap: float | None) -> Tensor:
         """The magnitudes' gradient needs the logits beside their gradient, which the fast op writes over them."""

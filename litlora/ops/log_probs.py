@@ -40,9 +40,23 @@ def log_probs(
     up: Tensor | None = None,
     bias: Tensor | None = None,
     cap: float | None = None,
+    centre: bool = False,
 ) -> Tensor:
     """Makes the logits a chunk at a time, and takes each chunk's gradient before dropping it."""
-    return _LogProbs.apply(hidden, weight, targets, low, up, bias, cap, torch.is_grad_enabled())
+    return _LogProbs.apply(hidden, weight, targets, low, up, bias, cap, centre, torch.is_grad_enabled())
+
+
+def offsets(hidden: Tensor, weight: Tensor) -> Tensor:  # -> (N, 1)
+    """What `centre` takes off each row of logits. A softmax is blind to it, but a soft cap is not."""
+    return hidden.detach() @ weight[:1].detach().to(hidden.dtype).T
+
+
+def head_product(hidden: Tensor, weight: Tensor, low: Tensor | None, up: Tensor | None, centre: bool) -> Tensor:
+    """Pythia's logits lie near 800, where bfloat16 counts in fours. Centred inside the matmul, they stay apart."""
+    if not centre:
+        return exact_product(hidden, weight, low, up)
+    logits = torch.addmm(-offsets(hidden, weight), hidden, weight.T)
+    return logits if low is None or up is None else logits.addmm_(low, up.T)
 
 
 def chunk_rows(vocab_size: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -93,17 +107,18 @@ class _LogProbs(torch.autograd.Function):
         up: Tensor | None,
         bias: Tensor | None,
         cap: float | None,
+        centre: bool,
         training: bool,
     ) -> Tensor:
         results, d_hidden = [], torch.empty_like(hidden)
         for rows in _chunks(hidden, weight):
-            logits = exact_product(hidden[rows], weight, None if low is None else low[rows], up)
+            logits = head_product(hidden[rows], weight, None if low is None else low[rows], up, centre)
             results.append(softmax_gradient_(logits, targets[rows], bias, cap))
             if training:
                 torch.mm(logits, weight, out=d_hidden[rows])
             del logits  # Or it would still be held while the next chunk is made.
         ctx.save_for_backward(d_hidden, targets, *(() if low is None else (hidden, weight, low, up, bias)))
-        ctx.cap = cap
+        ctx.cap, ctx.centre = cap, centre
         return torch.cat(results).masked_fill_(targets == NO_TARGET, 0)
 
     @staticmethod
@@ -112,13 +127,13 @@ class _LogProbs(torch.autograd.Function):
         factors = d_result.masked_fill(targets == NO_TARGET, 0)[:, None]
         d_hidden = (d_hidden * factors).to(d_hidden.dtype)
         if not adapted:
-            return d_hidden, *(None,) * 7
+            return d_hidden, *(None,) * 8
         # The gradient of `up` sums over tokens, each with a factor that is known only now, so make the logits again.
         hidden, weight, low, up, bias = adapted
         d_low, d_up = torch.empty_like(low), torch.zeros_like(up, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
-            d_logits = exact_product(hidden[rows], weight, low[rows], up)
+            d_logits = head_product(hidden[rows], weight, low[rows], up, ctx.centre)
             softmax_gradient_(d_logits, targets[rows], bias, ctx.cap)
             d_low[rows] = d_logits @ up * factors[rows]
             d_up += d_logits.T @ (low[rows] * factors[rows]).to(low.dtype)
-        return d_hidden, None, None, d_low, d_up.to(up.dtype), None, None, None
+        return d_hidden, None, None, d_low, d_up.to(up.dtype), None, None, None, None

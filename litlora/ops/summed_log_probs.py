@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from litlora.batch import NO_TARGET
-from litlora.ops.log_probs import chunk_rows, softmax_gradient_
+from litlora.ops.log_probs import chunk_rows, head_product, softmax_gradient_
 from litlora.ops.weight_gradient import weight_gradient
 
 
@@ -16,9 +16,10 @@ def summed_log_probs(
     targets: Tensor,  # (N,)
     bias: Tensor | None = None,  # (V,)
     cap: float | None = None,
+    centre: bool = False,
 ) -> Tensor:  # (1,), float32
     """As a sum, every token has the same factor in the backward pass, so no logits are kept or made again for it."""
-    return _SummedLogProbs.apply(hidden, weight, targets, bias, cap)
+    return _SummedLogProbs.apply(hidden, weight, targets, bias, cap, centre)
 
 
 def trained_chunk_rows(vocab_size: int, width: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -29,14 +30,14 @@ def trained_chunk_rows(vocab_size: int, width: int, dtype: torch.dtype, device: 
 class _SummedLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, cap: float | None
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, cap: float | None, centre: bool
     ) -> Tensor:
         weight, wanted = weight.to(hidden.dtype), (targets != NO_TARGET)[:, None].to(hidden.dtype)
         size = trained_chunk_rows(*weight.shape, weight.dtype, weight.device)
         total, d_hidden = hidden.new_zeros(1, dtype=torch.float32), torch.empty_like(hidden)
         d_weight, d_bias = None, None if bias is None else torch.zeros_like(bias)
         for rows in (slice(first, first + size) for first in range(0, len(hidden), size)):
-            logits = hidden[rows] @ weight.T
+            logits = head_product(hidden[rows], weight, None, None, centre)
             total += (softmax_gradient_(logits, targets[rows], bias, cap) * wanted[rows, 0]).sum()
             torch.mm(logits, weight, out=d_hidden[rows])
             more = weight_gradient(logits, hidden[rows] * wanted[rows])
@@ -52,4 +53,4 @@ class _SummedLogProbs(torch.autograd.Function):
         # Scaled in place and handed over, since a copy of the weight's would be the largest tensor of the pass.
         d_hidden, d_weight, d_bias = (None if kept is None else kept.mul_(d_total) for kept in ctx.gradients)
         del ctx.gradients
-        return d_hidden, d_weight, None, d_bias, None
+        return d_hidden, d_weight, None, d_bias, None, None

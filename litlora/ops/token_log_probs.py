@@ -25,20 +25,26 @@ def token_log_probs(
     vocab_size: int,
     bias: Tensor | None = None,  # (vocab_size,), frozen
     cap: float | None = None,
+    shifts: Tensor | None = None,  # (N, 1), to centre the logits by. `own` has had them taken off
 ) -> Tensor:  # (N,), float32, 0 at NO_TARGET
-    return _TokenLogProbs.apply(hidden, own, weight, targets, ids, vocab_size, bias, cap, torch.is_grad_enabled())
+    settings = (vocab_size, bias, cap, shifts, torch.is_grad_enabled())
+    return _TokenLogProbs.apply(hidden, own, weight, targets, ids, *settings)
 
 
 class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, own: Tensor, weight: Tensor, targets: Tensor, *others: Any) -> Tensor:
-        ids, vocab_size, bias, cap, training = others
+        ids, vocab_size, bias, cap, shifts, training = others
         size = chunk_rows(vocab_size, weight.dtype, weight.device)
         space = hidden.new_empty(min(size, len(hidden)), vocab_size + -vocab_size % _ALIGNMENT)
         results, d_hidden, d_own = [], torch.empty_like(hidden), torch.empty_like(own)
         for rows in (slice(first, first + size) for first in range(0, len(hidden), size)):
             logits = space[: len(hidden[rows]), :vocab_size]
-            frozen = torch.mm(hidden[rows], weight.T, out=logits[:, : len(weight)])
+            frozen = logits[:, : len(weight)]
+            if shifts is not None:
+                torch.addmm(-shifts[rows], hidden[rows], weight.T, out=frozen)
+            else:
+                torch.mm(hidden[rows], weight.T, out=frozen)
             results.append(softmax_gradient_(logits.index_copy_(1, ids, own[rows]), targets[rows], bias, cap))
             if training:
                 d_own[rows] = logits.index_select(1, ids)
@@ -51,4 +57,4 @@ class _TokenLogProbs(torch.autograd.Function):
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
         *gradients, targets = ctx.saved_tensors
         factors = d_result.masked_fill(targets == NO_TARGET, 0)[:, None]
-        return *((gradient * factors).to(gradient.dtype) for gradient in gradients), *(None,) * 7
+        return *((gradient * factors).to(gradient.dtype) for gradient in gradients), *(None,) * 8

@@ -48,11 +48,15 @@ def sharded_outcomes(cases, report):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(folders):
-    """A family's first row runs under every policy, and the other rows under one each."""
+def on_two_ranks(folders, request):
+    """The selected rows, in one group of ranks. A family's first row runs under every policy, others under one each."""
+    selected = {
+        item.callspec.params["variant"] for item in request.session.items if "on_two_ranks" in item.fixturenames
+    }
     cases = {
-        (name, policy): (folder, policy)
-        for index, (name, folder) in enumerate(folders.items())
+        (name, policy): (folders[name], policy)
+        for index, name in enumerate(VARIANTS)
+        if name in selected
         for policy in (POLICIES if name in FAMILIES else [POLICIES[index % 3]])
     }
     return pickle.loads(launch(sharded_outcomes, cases, 2, "cpu", lambda event: None))

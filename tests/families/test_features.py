@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import litlora
 from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.peft_names import PREFIX
 from litlora.families import FAMILIES
 from litlora.model.compiling import compile_blocks
 from litlora.model.config import LoRAConfig
@@ -73,6 +74,33 @@ def test_16_bits_stay_near_float32(family, precision, folders):
     assert tiny.relative_error(gradients, exact) < (0.3 if FAMILIES[family].gpt_config({}).experts else 0.08)
 
 
+@pytest.mark.parametrize(
+    "lora",
+    [
+        BLOCKS,
+        replace(BLOCKS, parts=frozenset({"head"})),
+        replace(BLOCKS, tokens=(5, 263)),
+        LoRAConfig(every_weight=True),
+    ],
+    ids=["blocks", "head", "tokens", "every weight"],
+)
+def test_bfloat16_keeps_the_digits_of_logits_that_lie_far_from_zero(lora, folders):
+    """As those of Pythia and GPT-2 do."""
+    batch, outcomes = lambda: tiny.one_batch(tiny.random_examples())[0], []
+    for precision in ("bf16-true", "32-true"):
+        model = tiny.load_model(folders["gpt_neox"], lora, precision)[0]
+        with torch.no_grad():
+            model.norm.weight[0], model.norm.bias[0], model.head.weight[:, 0] = 0, 64, 16
+            for rows in model.tokens.parameters() if model.tokens else ():
+                rows.zero_()[:, 0] = 16 if rows is model.tokens.head_rows else 0
+            if model.head.adapted:
+                model.head.lora_a[:, 0] = 0
+        outcomes.append([model(batch()).sum().item(), model(replace(batch(), targets=None)).float()])
+    (total, logits), (exact_total, exact_logits) = outcomes
+    assert total == pytest.approx(exact_total, rel=2e-3)
+    assert (logits - exact_logits).abs().mean() < 0.05
+
+
 @every_family
 @pytest.mark.parametrize("parts", ["query key value projection", "gate up down head"])
 def test_peft_adapts_only_the_chosen_parts_and_blocks(family, parts, folders, tmp_path):
@@ -115,16 +143,28 @@ def test_a_run_is_the_same_on_two_ranks_and_loads_as_it_does_in_peft(family, who
     assert_same_logits(loaded(together.adapter_dir), oracles.peft_model(folders[family], together.adapter_dir))
 
 
-@every_family
-def test_an_adapter_that_peft_made_loads(family, folders, tmp_path):
-    oracle, stored = oracles.transformers_model(folders[family]), Checkpoint.open(str(folders[family]))
-    targets = {"target_modules": "all-linear"}
-    if stored.config.experts:
-        targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-        targets["target_modules"] += ["gate_proj", "up_proj", "down_proj"] * bool(stored.config.experts.dense_blocks)
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        *((family, {"target_modules": "all-linear"}) for family in FAMILIES),
+        ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+)
+def test_an_adapter_that_peft_made_loads(family, targets, folders, tmp_path):
     settings = LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, exclude_modules=".*vision_tower.*", **targets)
-    oracle = get_peft_model(oracle, settings).eval()
+    oracle = get_peft_model(oracles.transformers_model(folders[family]), settings).eval()
     oracle.save_pretrained(tmp_path)
+    assert_same_logits(loaded(tmp_path), oracle)
+
+
+@pytest.mark.parametrize("variant", ["gpt_neox", "gemma3 untied"])
+def test_an_adapter_with_the_names_of_transformers_4_loads(variant, folders, tmp_path):
+    model, checkpoint = tiny.load_model(folders[variant], replace(BLOCKS, parts=BLOCKS.parts | {"head"}))
+    oracle, path = exported_to_peft(model, checkpoint, tmp_path), tmp_path / "adapter_model.safetensors"
+    tensors = {key.removeprefix(PREFIX): tensor.clone() for key, tensor in load_file(path).items()}
+    older = {checkpoint.family.stored_name(key): tensor for key, tensor in tensors.items()}
+    assert older.keys() != tensors.keys()
+    save_file({PREFIX + key: tensor for key, tensor in older.items()}, path)
     assert_same_logits(loaded(tmp_path), oracle)
 
 
