@@ -55,7 +55,9 @@ def head_product(hidden: Tensor, weight: Tensor, low: Tensor | None, up: Tensor 
     """Pythia's logits lie near 800, where bfloat16 counts in fours. Centred inside the matmul, they stay apart."""
     if not centre:
         return exact_product(hidden, weight, low, up)
-    logits = torch.addmm(-offsets(hidden, weight), hidden, weight.T)
+    spare = -len(weight) % 8 if hidden.is_cuda else 0  # Fast kernels need aligned rows, which GPT-2's are not.
+    logits = hidden.new_empty(len(hidden), len(weight) + spare)[:, : len(weight)]
+    logits.copy_(-offsets(hidden, weight)).addmm_(hidden, weight.T)
     return logits if low is None or up is None else logits.addmm_(low, up.T)
 
 

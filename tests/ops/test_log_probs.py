@@ -39,6 +39,15 @@ def test_a_bias_and_a_soft_cap_equal_the_reference(compare, cap):
     )
 
 
+def test_centring_changes_nothing_but_rounding(compare):
+    targets, tensors = inputs(263, adapted=True)
+    compare(
+        lambda hidden, weight, *adapter: log_probs(hidden, weight, targets.to(hidden.device), *adapter, centre=True),
+        lambda hidden, weight, *adapter: log_probs_reference(hidden, weight, targets, *adapter),
+        *tensors,
+    )
+
+
 def test_no_tensor_holds_the_logits_of_more_than_a_chunk():
     rows = []
 
