@@ -9,6 +9,8 @@ from litlora.batch import NO_TARGET
 from litlora.ops.log_probs import chunk_rows, head_product, softmax_gradient_
 from litlora.ops.weight_gradient import weight_gradient
 
+_CPU_TILE_ROWS = 2048  # Of the weight's gradient. A whole one comes fresh from the kernel, and its page faults show.
+
 
 def summed_log_probs(
     hidden: Tensor,  # (N, D)
@@ -34,17 +36,20 @@ class _SummedLogProbs(torch.autograd.Function):
     ) -> Tensor:
         weight, wanted = weight.to(hidden.dtype), (targets != NO_TARGET)[:, None].to(hidden.dtype)
         size = trained_chunk_rows(*weight.shape, weight.dtype, weight.device)
+        tile = _CPU_TILE_ROWS if weight.is_cpu else len(weight)
         total, d_hidden = hidden.new_zeros(1, dtype=torch.float32), torch.empty_like(hidden)
-        d_weight, d_bias = None, None if bias is None else torch.zeros_like(bias)
+        d_weight = torch.empty_like(weight, dtype=torch.float32)
+        d_bias = None if bias is None else torch.zeros_like(bias)
         for rows in (slice(first, first + size) for first in range(0, len(hidden), size)):
             logits = head_product(hidden[rows], weight, None, None, centre)
             total += (softmax_gradient_(logits, targets[rows], bias, cap) * wanted[rows, 0]).sum()
             torch.mm(logits, weight, out=d_hidden[rows])
-            more = weight_gradient(logits, hidden[rows] * wanted[rows])
-            d_weight = more if d_weight is None else d_weight.add_(more)
+            kept = hidden[rows] * wanted[rows]
+            for part, columns in zip(d_weight.split(tile), logits.split(tile, 1), strict=True):
+                (part.add_ if rows.start else part.copy_)(weight_gradient(columns, kept))
             if d_bias is not None:
                 d_bias += weight_gradient(logits, wanted[rows])[:, 0]
-            del logits, more  # Or they would still be held while the next chunk is made.
+            del logits, columns  # Or they would still be held while the next chunk is made.
         ctx.gradients = d_hidden.mul_(wanted), d_weight, d_bias
         return total
 

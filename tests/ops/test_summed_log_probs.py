@@ -10,6 +10,7 @@ from litlora.ops.weight_gradient import weight_gradient, weight_gradient_referen
 @pytest.mark.parametrize(("biased", "cap"), [(False, None), (True, 2.0)])
 def test_equals_the_reference(compare, biased, cap, monkeypatch):
     monkeypatch.setattr("litlora.ops.summed_log_probs.trained_chunk_rows", lambda *_: 16)
+    monkeypatch.setattr("litlora.ops.summed_log_probs._CPU_TILE_ROWS", 100)
     targets = torch.randint(263, (41,))
     targets[5::7] = NO_TARGET
     inputs = [torch.randn(41, 24), 0.3 * torch.randn(263, 24), *[torch.randn(263)] * biased]
