@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litlora.batch import Batch
@@ -12,7 +11,7 @@ from litlora.model.block import Block
 from litlora.model.cache import KVCache
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.head import Head
-from litlora.model.layers import Embedding, Norm
+from litlora.model.layers import Embedding, Norm, look_up
 from litlora.model.lora import LoRALinear
 from litlora.model.rope import RotaryAngles
 from litlora.model.tokens import TrainedTokens
@@ -60,11 +59,7 @@ class GPT(nn.Module):
         tokens, padding = batch.tokens, self.config.padding_token
         if self.tokens is not None:
             tokens = tokens.clamp(max=self.config.vocab_size - 1)
-        x = (
-            F.embedding(tokens, self.head.weight, padding)
-            if self.embedding is None
-            else self.embedding(tokens, padding)
-        )
+        x = look_up(tokens, self.head.weight, padding) if self.embedding is None else self.embedding(tokens, padding)
         x = x.to(self.dtypes.residual)
         if self.tokens is not None:
             x = self.tokens(batch.tokens, x)

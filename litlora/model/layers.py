@@ -17,13 +17,18 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def look_up(index: Tensor, table: Tensor, padding: int | None) -> Tensor:
+    """Where there is a gradient to add to, a CPU adds just the rows that were used. A whole new one is slow there."""
+    return F.embedding(index, table, padding, sparse=table.is_cpu and table.is_leaf and table.grad is not None)
+
+
 class Embedding(nn.Module):
     def __init__(self, rows: int, width: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = frozen(rows, width, dtype=dtype)
 
     def forward(self, index: Tensor, padding: int | None = None) -> Tensor:
-        return F.embedding(index, self.weight, padding)
+        return look_up(index, self.weight, padding)
 
 
 class Norm(nn.Module):

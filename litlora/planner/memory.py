@@ -118,10 +118,9 @@ class MemoryModel:
         config, dtype = self._model.config, self._model.dtypes.weights
         device, weight = torch.device(self._hardware.device_type), self._model.head.weight
         chunk, trained = chunk_rows(config.vocab_size, dtype, device), 0
-        if weight.requires_grad:  # Its gradient and a second one, with its cast copy and a CPU's 16-bit product
+        if weight.requires_grad:  # Its gradient and a second one, with its cast copy
             chunk = trained_chunk_rows(config.vocab_size, config.width, dtype, device)
-            copies = 0 if dtype == torch.float32 else 2 if device.type == "cpu" else 1
-            trained = 2 * weight.nbytes + copies * weight.numel() * dtype.itemsize
+            trained = 2 * weight.nbytes + (dtype != torch.float32) * weight.numel() * dtype.itemsize
         logits, stream = min(tokens, chunk) * config.vocab_size * dtype.itemsize, self._stream * tokens
         return trained + max(logits + 3 * stream, 6 * stream)  # The backward pass scales its gradient in float32.
 

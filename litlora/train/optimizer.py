@@ -69,7 +69,8 @@ class AdapterOptimizer:
         clip = 1 if self._max_norm is None else (self._max_norm / (norm + 1e-6)).clamp(max=1)
         self.gradients.mul_(to_mean * clip)
         failed = ~norm.isfinite()
-        self.gradients.masked_fill_(failed, 0)
+        if self.gradients.is_mps:  # Its fused AdamW may not read `found_inf`. Elsewhere this pass would be wasted.
+            self.gradients.masked_fill_(failed, 0)
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
         self._adamw.found_inf = failed.float()  # type: ignore[attr-defined]  # How GradScaler tells fused AdamW to skip.
