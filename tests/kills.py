@@ -17,7 +17,7 @@ def outcome_of(out_dir):
     """The final adapter, and the history that must come with it."""
     summary = json.loads((out_dir / "summary.json").read_text())
     history = summary["train_loss"] + [validation["loss"] for validation in summary["validations"]]
-    return load_file(out_dir / "final" / "adapter_model.safetensors"), history + [summary["tokens"]]
+    return load_file(out_dir / "final" / "adapter_model.safetensors"), [*history, summary["tokens"]]
 
 
 def newest_step(out_dir):

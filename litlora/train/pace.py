@@ -103,9 +103,13 @@ class Pace:
             data_seconds=progress.preparing.seconds,
             wait_seconds=progress.wait_seconds,
             page_faults=resource.getrusage(resource.RUSAGE_SELF).ru_majflt,
-            allocator_retries=torch.cuda.memory_stats(device)["num_alloc_retries"] if device.type == "cuda" else 0,
+            allocator_retries=_allocator_retries(device),
             compiles=counters["stats"]["unique_graphs"],
         )
+
+
+def _allocator_retries(device: torch.device) -> int:
+    return torch.cuda.memory_stats(device)["num_alloc_retries"] if device.type == "cuda" else 0
 
 
 def explain(window: Window, usual: Window) -> dict[str, str]:

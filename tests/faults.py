@@ -1,0 +1,27 @@
+"""Making something happen at a chosen point of a run."""
+
+from litlora.train.trainer import Trainer
+
+
+def during_step(step, action, set_attribute=setattr, rank=None):
+    """On one rank or on all, as the update begins."""
+    micro_batches = Trainer.micro_batches
+
+    def wrapped(self, update):
+        if update.step == step and rank in (None, self.ranks.index):
+            action()
+        return micro_batches(self, update)
+
+    set_attribute(Trainer, "micro_batches", wrapped)
+
+
+def during_validation(number, action, set_attribute=setattr):
+    mean_loss, calls = Trainer.mean_loss, []
+
+    def wrapped(self, *arguments):
+        calls.append(None)
+        if len(calls) == number:
+            action()
+        return mean_loss(self, *arguments)
+
+    set_attribute(Trainer, "mean_loss", wrapped)
