@@ -33,7 +33,8 @@ def kill_once(options, out_dir, ranks, moment, rng):
 
     with Command(options | {"resume": True, "train.save_interval": 1}, out_dir, ranks) as command:
         if moment == "starting":
-            time.sleep(rng.uniform(0, 0.7))
+            then = time.monotonic() + rng.uniform(0, 5 if "devices" in options else 0.7)
+            wait_until(lambda: time.monotonic() > then or newest_step(out_dir) > first)
         else:
             target = first + rng.randint(1, 2)
             wait_until(lambda: newest_step(out_dir) >= target or command.has_ended)

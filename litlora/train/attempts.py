@@ -47,8 +47,8 @@ def _attempt_ever_tighter(job: Job, report: Report) -> Result:
 
 
 def _attempt(job: Job, report: Report) -> Result:
-    release_memory()
     if job.devices.count > 1 and not job.devices.launcher:
+        release_memory()
         return launch(run, job, job.devices.count, job.devices.type, report)
     try:
         return run(job, report)

@@ -18,10 +18,10 @@ class BadNumbers(TrainingError):
 
 def diagnose(trainer: Trainer, fault: Fault) -> BadNumbers:
     """Every rank must call this."""
-    job, first = trainer.job, fault.steps[0]
+    job = trainer.job
     story = _not_finite(trainer, fault) if fault.kind == "not finite" else _at_chance(trainer, fault)
     # The first bad loss was measured on what the update before it had left.
-    good = [step for step in saved_steps(job.out_dir) if step < first - 1]
+    good = [step for step in saved_steps(job.out_dir) if step < fault.since - 1]
     kept = f"The last good checkpoint is {step_folder(job.out_dir, good[-1])}" if good else "No checkpoint precedes it"
     return BadNumbers(trainer.ranks.gather(f"{story} No final adapter was saved. {kept}.")[0])
 

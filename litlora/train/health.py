@@ -13,12 +13,14 @@ _UPDATES_TO_SPOIL_AN_END = 5
 _LEVEL_UPDATES = 5
 # A wrecked model guesses common tokens, which costs about two thirds of guessing among all.
 _CHANCE, _CLIMB = 0.6, 1.5
+Kind = Literal["not finite", "chance"]
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["not finite", "chance"]
+    kind: Kind
     steps: list[int]  # The updates that show it
+    since: int  # The first sign of it, which may be a climb before gradients that are not finite
     level: float  # The loss that the run had reached
 
 
@@ -51,7 +53,7 @@ class Health:
             self._high_in_a_row += 1
         if self.fault is None:
             if len(self._skips) == self._most_skips and self._step - self._skips[0] < 2 * self._most_skips:
-                self.fault = Fault("not finite", list(self._skips), self._level)
+                self.fault = self._fault("not finite", list(self._skips))
             elif self._high_in_a_row >= _UPDATES_AT_CHANCE:
                 self.fault = self._last("chance", self._high_in_a_row)
 
@@ -63,5 +65,8 @@ class Health:
             return self._last("chance", self._high_in_a_row)
         return self.fault
 
-    def _last(self, kind: Literal["not finite", "chance"], count: int) -> Fault:
-        return Fault(kind, list(range(self._step - count + 1, self._step + 1)), self._level)
+    def _last(self, kind: Kind, count: int) -> Fault:
+        return self._fault(kind, list(range(self._step - count + 1, self._step + 1)))
+
+    def _fault(self, kind: Kind, steps: list[int]) -> Fault:
+        return Fault(kind, steps, min(steps[0], self._step - self._high_in_a_row + 1), self._level)

@@ -6,21 +6,24 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 from litlora.model.gpt import GPT
 
 
 class Stopwatch:
-    """Adds up the time spent inside its context, on the host."""
+    """Adds up the time spent inside its context, on the host. Contexts may nest."""
 
     def __init__(self) -> None:
-        self._seconds = self._started = 0.0
+        self._seconds, self._depth = 0.0, 0
 
     def __enter__(self) -> None:
-        self._started = time.perf_counter()
+        self._seconds -= 0 if self._depth else time.perf_counter()
+        self._depth += 1
 
     def __exit__(self, *error: object) -> None:
-        self._seconds += time.perf_counter() - self._started
+        self._depth -= 1
+        self._seconds += 0 if self._depth else time.perf_counter()
 
     @property
     def seconds(self) -> float:
@@ -28,7 +31,7 @@ class Stopwatch:
 
 
 class CudaStopwatch(Stopwatch):
-    """The same on the GPU's own timeline, behind which the host runs ahead. It never makes the host wait."""
+    """The same on the GPU's own timeline, which the host runs ahead of. It can't nest, and makes nothing wait."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,25 +54,34 @@ class CudaStopwatch(Stopwatch):
         self._events[-1].record()
 
 
-class Unused(Stopwatch):
-    """For the waits of a rank that is alone."""
+class _TimedExchange:
+    """Stands in for one of FSDP's collectives. Over gloo, it returns when all ranks have taken part."""
+
+    def __init__(self, exchange: Any, stopwatch: Stopwatch) -> None:
+        self.allocate, self._exchange, self._stopwatch = exchange.allocate, exchange, stopwatch
+
+    def __call__(self, *arguments: Any, **settings: Any) -> Any:
+        with self._stopwatch:
+            return self._exchange(*arguments, **settings)
+
+
+class _Idle(Stopwatch):
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, *error: object) -> None:
         pass
 
 
 def watch_waits(model: GPT, device: torch.device, ranks: int) -> Stopwatch:
-    """A stopwatch for the loop's exchanges, which also runs while a forward pass waits for sharded weights."""
-    stopwatch = Unused() if ranks == 1 else CudaStopwatch() if device.type == "cuda" else Stopwatch()
-
-    def start(*hook_arguments: Any) -> None:
-        stopwatch.__enter__()
-
-    def stop(*hook_arguments: Any) -> None:
-        stopwatch.__exit__()
-
+    """A stopwatch for the loop's exchanges, which also runs while a pass waits for sharded weights."""
+    stopwatch = _Idle() if ranks == 1 else CudaStopwatch() if device.type == "cuda" else Stopwatch()
     for module in model.modules():
-        if isinstance(module, FSDPModule):  # These two stand on either side of FSDP's own hook.
-            module.register_forward_pre_hook(start, prepend=True)
-            module.register_forward_pre_hook(stop)
+        if isinstance(module, FSDPModule):
+            # These stand on either side of FSDP's own hook, in which a GPU waits for a gather on another stream.
+            module.register_forward_pre_hook(lambda *_: stopwatch.__enter__(), prepend=True)
+            module.register_forward_pre_hook(lambda *_: stopwatch.__exit__())
+            if device.type == "cpu":
+                module.set_custom_all_gather(_TimedExchange(DefaultAllGather(), stopwatch))  # type: ignore[arg-type]
+                module.set_custom_reduce_scatter(_TimedExchange(DefaultReduceScatter(), stopwatch))  # type: ignore[arg-type]
     return stopwatch

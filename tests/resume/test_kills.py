@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from tests.kills import MOMENTS, kill_once, outcome_of
+from tests.kills import kill_once, outcome_of
 from tests.processes import complete
 
 ONE, WHOLE, SHARDED = (1, {}), (2, {"wrap_policy": "none"}), (2, {"wrap_policy": "block"})
@@ -23,7 +23,7 @@ def on_one_rank(options, tmp_path_factory):
 def survive(layouts, options, out_dir):
     """Killed once under each layout but the last."""
     rng = random.Random()
-    moments = rng.sample(MOMENTS[::2], 2) + ["training"]
+    moments = [*rng.sample(["starting", "saving"], 2), "training"]
     for (ranks, settings), moment in zip(layouts[:-1], moments, strict=True):
         assert kill_once(options | settings, out_dir, ranks, moment, rng) or moment != "saving"
     ranks, settings = layouts[-1]

@@ -46,17 +46,15 @@ def contents(folder):
 
 def test_max_time_says_how_to_continue_and_each_resume_gets_that_time(options, uninterrupted, tmp_path, capsys):
     results = [litlora.finetune_lora(**options | ONE_STEP, out_dir=tmp_path) for _ in range(5)]
-    assert [(result.steps, result.ending) for result in results] == [
-        *((n, "max_time") for n in range(1, 5)),
-        (5, "complete"),
-    ]
+    assert [result.steps for result in results] == [1, 2, 3, 4, 5]
+    assert [result.ending for result in results] == 4 * ["max_time"] + ["complete"]
     assert capsys.readouterr().out.count("is reached. To continue, run it again with --resume true") == 4
     assert_identical(results[-1], uninterrupted)
     (metrics,) = tmp_path.glob("logs/csv/*/metrics.csv")
     rows = [row for row in csv.DictReader(metrics.read_text().splitlines()) if row["loss"]]
     assert [float(row["loss"]) for row in rows] == uninterrupted.train_loss
     assert all(float(row["learning_rate"]) and float(row["tokens_per_second"]) for row in rows)
-    assert litlora.load(tmp_path / "step-000004", accelerator="cpu").generate("a", max_new_tokens=1) is not None
+    assert litlora.load(tmp_path / "step-000004", accelerator="cpu").model.adapted_layers()
 
 
 def test_the_loss_scale_and_skipped_updates_carry_over(options, tmp_path, monkeypatch):
@@ -122,10 +120,9 @@ def other_rows(options, folder):
 )
 def test_it_refuses_a_changed_run_and_names_the_difference(change, message, options, stopped, tmp_path):
     before = contents(stopped)
+    changes = change(options, tmp_path / "changed") if callable(change) else change
     with pytest.raises(litlora.OptionError, match=message):
-        litlora.finetune_lora(
-            **options | (change(options, tmp_path / "changed") if callable(change) else change), out_dir=stopped
-        )
+        litlora.finetune_lora(**options | changes, out_dir=stopped)
     assert contents(stopped) == before and not (tmp_path / "run-2").exists()
 
 
@@ -211,7 +208,5 @@ def test_old_checkpoints_go_and_the_best_stays(settings, folders, states, option
     monkeypatch.setattr("litlora.train.saving._SAVE_SECONDS", 0)
     monkeypatch.setattr("litlora.train.saving._STALL_SHARE", math.inf)
     litlora.finetune_lora(**options | settings | {"train.max_steps": 8}, out_dir=tmp_path)
-    assert [path.parent.name for path in sorted(tmp_path.glob("step-*/adapter_config.json"))] == [
-        f"step-{n:06d}" for n in folders
-    ]
+    assert sorted(int(path.parent.name[5:]) for path in tmp_path.glob("step-*/adapter_config.json")) == list(folders)
     assert saved_steps(tmp_path) == states

@@ -58,7 +58,7 @@ def raise_the_rate(after, rate, monkeypatch):
 @pytest.mark.parametrize(
     ("rate", "symptom"),
     [
-        (30.0, r"The loss climbed from \d\.\d\d to the level of guessing at step (\d+), and stayed there for 20"),
+        (1.0, r"The loss climbed from \d\.\d\d to the level of guessing at step (\d+), and stayed there for 20"),
         (1e30, r"The gradient was not finite in 10 updates from step (\d+)"),
     ],
 )
@@ -67,7 +67,7 @@ def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(rate, symptom, 
     settings = {"lora_head": True, "optimizer.lr": 0.03, "train.max_steps": 400, "train.save_interval": 5}
     with pytest.raises(litlora.TrainingError, match="learning rate is likely too high") as caught:
         litlora.finetune_lora(**small_run | settings | {"train.keep_checkpoints": 1}, out_dir=tmp_path)
-    assert int(re.search(symptom, str(caught.value))[1]) == 32
+    assert re.findall(symptom, str(caught.value)) == ["32"], caught.value
     assert re.search(r"had rows? \d.* The last good checkpoint is .*step-000030\.$", str(caught.value))
     assert 30 in saved_steps(tmp_path) and not (tmp_path / "final").exists()
 

@@ -13,6 +13,7 @@ import torch
 import litlora
 from litlora.resume.state import saved_steps
 from litlora.train.trainer import Trainer
+from tests.faults import during_step, during_validation
 from tests.kills import outcome_of
 from tests.processes import Command, complete, is_alive, wait_until
 
@@ -27,19 +28,6 @@ def uninterrupted(options, tmp_path_factory):
     return outcome_of(litlora.finetune_lora(**options, out_dir=tmp_path_factory.mktemp("whole")).out_dir)
 
 
-def before_call(method, number, action, set_attribute=setattr, rank=None):
-    """Have a rank, or all, do something before the numbered call of one of the trainer's methods."""
-    original, calls = getattr(Trainer, method), []
-
-    def wrapped(self, *arguments):
-        calls.append(None)
-        if len(calls) == number and rank in (None, self.ranks.index):
-            action()
-        return original(self, *arguments)
-
-    set_attribute(Trainer, method, wrapped)
-
-
 def raise_signal(number):
     return functools.partial(signal.raise_signal, number)
 
@@ -52,13 +40,13 @@ def as_in_a_notebook():
 
 
 @pytest.mark.parametrize(
-    ("method", "call", "step"),
-    [("micro_batches", 3, 3), ("micro_batches", 2, 2), ("mean_loss", 3, 4), ("micro_batches", 6, 6)],
+    ("during", "when", "step"),
+    [(during_step, 3, 3), (during_step, 2, 2), (during_validation, 3, 4), (during_step, 6, 6)],
     ids=["in an update", "with a validation due", "in a validation", "before the last validation"],
 )
 @pytest.mark.usefixtures("as_in_a_notebook")
-def test_an_interrupt_finishes_the_update_and_saves(method, call, step, options, uninterrupted, tmp_path, monkeypatch):
-    before_call(method, call, raise_signal(signal.SIGINT), monkeypatch.setattr)
+def test_an_interrupt_finishes_the_update_and_saves(during, when, step, options, uninterrupted, tmp_path, monkeypatch):
+    during(when, raise_signal(signal.SIGINT), monkeypatch.setattr)
     with pytest.raises(KeyboardInterrupt, match=rf"after step {step} of 6, .*step-00000{step}\. .*resume=True"):
         litlora.finetune_lora(**options, out_dir=tmp_path)
     monkeypatch.undo()
@@ -68,14 +56,14 @@ def test_an_interrupt_finishes_the_update_and_saves(method, call, step, options,
 
 @pytest.mark.usefixtures("as_in_a_notebook")
 def test_a_second_interrupt_stops_at_once(options, tmp_path, monkeypatch):
-    before_call("micro_batches", 3, lambda: [signal.raise_signal(signal.SIGINT) for _ in "12"], monkeypatch.setattr)
+    during_step(3, lambda: [signal.raise_signal(signal.SIGINT) for _ in "12"], monkeypatch.setattr)
     with pytest.raises(KeyboardInterrupt) as caught:
         litlora.finetune_lora(**options, out_dir=tmp_path)
     assert caught.type is KeyboardInterrupt and not saved_steps(tmp_path)
 
 
 def test_sigterm_to_one_rank_of_a_launcher_saves_for_all(options, uninterrupted, tmp_path):
-    prepare = functools.partial(before_call, "micro_batches", 3, raise_signal(signal.SIGTERM), rank=1)
+    prepare = functools.partial(during_step, 3, raise_signal(signal.SIGTERM), rank=1)
     with Command(options | {"wrap_policy": "frozen_linear"}, tmp_path, 2, prepare) as command:
         assert command.statuses() == [143, 143] and "after step 3 of 6" in command.output, command.output
     with Command(options | {"seed": 1}, tmp_path, 2) as command:  # Rank 1 is told, and does not wait.
@@ -109,7 +97,7 @@ def stuck_for_good():
     ids=["stuck", "frozen", "dead"],
 )
 def test_a_hung_or_dead_rank_is_named_without_a_supervisor(policy, action, message, options, tmp_path):
-    prepare = functools.partial(before_call, "micro_batches", 4, action, rank=1)
+    prepare = functools.partial(during_step, 4, action, rank=1)
     settings = {"wrap_policy": policy, "train.hang_timeout": 4, "train.save_interval": 2}
     with Command(options | settings, tmp_path, 2, prepare) as command:
         wait_until(lambda: command.processes[0].exitcode is not None)
@@ -136,7 +124,7 @@ def shrink_the_disk():
 
 def test_a_full_disk_keeps_the_previous_checkpoint(options, uninterrupted, tmp_path):
     litlora.finetune_lora(**options | {"train.max_time": 1e-9}, out_dir=tmp_path)
-    prepare = functools.partial(before_call, "micro_batches", 1, shrink_the_disk)
+    prepare = functools.partial(during_step, 2, shrink_the_disk)
     with Command(options | {"train.save_interval": 2, "train.keep_checkpoints": 1}, tmp_path, 1, prepare) as command:
         assert command.statuses() == [1] and "Traceback" not in command.output
         assert re.search(r"Could not save .*step-000002: .*free space.* continue from .*step-000001", command.output)

@@ -98,9 +98,8 @@ def test_recompiles(options, tmp_path, monkeypatch, capsys):
 
 def test_slow_data(options, tmp_path, monkeypatch, capsys):
     slow_down(monkeypatch, "micro_batches")
-    assert assert_said_once("Preparing batches took", options, tmp_path, capsys).seconds.data == pytest.approx(
-        120, 0.01
-    )
+    result = assert_said_once("Preparing batches took", options, tmp_path, capsys)
+    assert result.seconds.data == pytest.approx(120, rel=0.01)
 
 
 def test_a_slower_device(options, tmp_path, monkeypatch, capsys):

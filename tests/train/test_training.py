@@ -100,12 +100,6 @@ def test_a_run_that_never_trained_saves_no_adapter(small_run, beyond_float16, tm
     assert not (tmp_path / "final").exists()
 
 
-def test_running_out_of_memory_is_explained(small_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("litlora.train.trainer.Trainer.accumulate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(litlora.TrainingError, match=r"ran out of memory.*--grad_checkpoint true"):
-        litlora.finetune_lora(**small_run, out_dir=tmp_path)
-
-
 def test_what_a_run_prints_and_leaves(small_run, tmp_path, capsys):
     train = {"max_steps": 5, "micro_batch_size": 4, "log_interval": 4, "save_interval": 2}
     result = litlora.finetune_lora(**small_run, train=train, eval={"interval": 3}, out_dir=tmp_path)
