@@ -25,7 +25,7 @@ from litlora.train.writer import StoredValues, Writer
 
 _SAVE_SECONDS = 600
 _STALL_SHARE = 0.005  # Of the time, for each of the two kinds of save that the user didn't ask for
-_ASSUMED_STALL_SECONDS = 0.25  # Until one is measured. It also spares runs of under a minute their checkpoints.
+_LEAST_STALL_SECONDS = 0.25  # Assumed for any save. It spares a run of under a minute all that weren't asked for.
 _KEPT = 3
 # Per trained value: float32 in the state and in the model's files, and in a checkpoint AdamW's two moments.
 _FINAL_BYTES, _CHECKPOINT_BYTES = 8, 16
@@ -50,7 +50,7 @@ class Saver:
         self._job, self._writer = trainer.job, Writer()
         self._saved_step = progress.step
         self._saved_at = self._best_saved_at = progress.earlier_seconds
-        self._stall = _ASSUMED_STALL_SECONDS
+        self._stall = 0.0
         self._unannounced: Path | None = None
         if trainer.ranks.index == 0:
             self._check_room()
@@ -59,7 +59,7 @@ class Saver:
         """`seconds` is the same reading of the run's clock on every rank."""
         if self._writer.is_idle:
             self._announce()
-        options, repaid_after = self._job.options, self._stall / _STALL_SHARE
+        options, repaid_after = self._job.options, max(self._stall, _LEAST_STALL_SECONDS) / _STALL_SHARE
         if interval := options.train.save_interval:
             due = self._progress.step % interval == 0
         else:
