@@ -4,6 +4,8 @@ With a GPU it is that card's allocator, and other ranks are simulated. Without o
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,11 +23,20 @@ from litlora.options.parsing import parse_options
 from litlora.parallel.devices import release_memory
 from litlora.planner.hardware import GIB
 from litlora.planner.wording import placement_words, savers_words
+from litlora.train.result import Result
 
 MISTRAL, LLAMA_70B = "mistralai/Mistral-7B-Instruct-v0.3", "meta-llama/Llama-2-70b-hf"
 LLAMA_8B, LLAMA_1B = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"
 GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": True}}
 NF4, FAST = {"quantize": "nf4"}, {"optimize": "runtime"}
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_RUNS = (
+    "--precision bf16-true",
+    "--precision 32-true",
+    "--precision bf16-true --memory_limit 1.5",
+    "--precision bf16-true --optimize memory --quantize nf4",
+    "--precision bf16-true --devices 2 --wrap_policy block",
+)
 WIKISQL_ROWS = (160,) * 8  # About the longest rows of that set
 
 
@@ -76,19 +87,39 @@ def table_row(name: str, case: Case, outcome: Outcome) -> str:
     return f"| {name} | {case.target} | {peak} | {predicted / outcome.peak_bytes - 1:+.1%} | {how} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="Run the cases with this in their name.")
-    parser.add_argument("--write", type=Path, help="A Markdown page whose table is replaced.")
-    arguments, on_gpu = parser.parse_args(), torch.cuda.is_available()
+def simulated_table(only: str) -> tuple[str, list[str]]:
+    on_gpu = torch.cuda.is_available()
     where = f"{torch.cuda.get_device_name()}, other ranks simulated" if on_gpu else "Counted on fake tensors, no GPU"
     lines = [f"{where}, torch {torch.__version__}.", ""]
     lines += ["| Case | Target | Peak per rank | Prediction's error | Plan |", "|---" * 5 + "|"]
     for name, case in CASES.items():
-        if arguments.only in name:
+        if only in name:
             lines.append(table_row(name, case, run_case(case, on_gpu)))
             release_memory()
-    publish(f"memory {'cuda' if on_gpu else 'fake'}", lines, arguments.write)
+    return f"memory {'cuda' if on_gpu else 'fake'}", lines
+
+
+def cpu_table(data: str) -> tuple[str, list[str]]:
+    lines = [f"{SMALL}, 8 updates of {Path(data).name} on a CPU, torch {torch.__version__}.", ""]
+    lines += ["| Flags | Peak GiB of the process | Prediction's error |", "|---" * 3 + "|"]
+    for flags in CPU_RUNS:
+        with tempfile.TemporaryDirectory() as folder:
+            shared = f"--accelerator cpu --train.max_steps 8 --data.val_split_fraction 0.01 {flags}".split()
+            command = [sys.executable, "-m", "litlora", "finetune_lora", SMALL, "--data", data, "--out_dir", folder]
+            subprocess.run([*command, *shared], check=True, stdout=subprocess.DEVNULL)
+            result = Result.read(Path(folder))
+        peak = max(rank.peak_gib for rank in result.ranks)
+        lines.append(f"| `{flags}` | {peak:.2f} | {result.plan.predicted_peak_gib / peak - 1:+.1%} |")
+    return "memory cpu", lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="Run the cases with this in their name.")
+    parser.add_argument("--cpu", metavar="DATA", help="Make real runs of a small model on this file instead.")
+    parser.add_argument("--write", type=Path, help="A Markdown page whose table is replaced.")
+    arguments = parser.parse_args()
+    publish(*cpu_table(arguments.cpu) if arguments.cpu else simulated_table(arguments.only), arguments.write)
 
 
 if __name__ == "__main__":

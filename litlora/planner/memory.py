@@ -164,9 +164,11 @@ class MemoryModel:
         lent = sum(layer.weight.nbytes for layer in linear_layers(model.blocks[0])) if streamed else 0
         trained = {p for p in parameters if p.requires_grad}
         trained_bytes = sum(p.nbytes for p in trained)
-        # A unit's whole gradient, the copy of it that is sent, and that of the unit before
-        gradients = 3 * max(sum(p.nbytes for p in trained & sharded & set(b.parameters())) for b in model.blocks)
+        sent = max(sum(p.nbytes for p in trained & sharded & set(block.parameters())) for block in model.blocks)
+        # A block's own gradient and the previous block's sent copy, less the float32 gradient that the trace counts
+        gradients = sent / 2 if halved else sent
         ahead, by_layer = (0 if placement.frugal else unit), placement.wrap_policy == "frozen_linear"
+        recomputed = (2 * unit if by_layer else unit) if placement.frugal else max(blocks) + unit
         copies = self._hardware.ranks // ranks
         if trained & sharded:
             reduced, summed = trained_bytes / ranks * (ranks - 1 + 2 * (copies - 1) / copies), 0.0
@@ -179,9 +181,8 @@ class MemoryModel:
             root=root,
             forward=max(unit + 2 * ahead, lent),
             backward=unit + ahead + gradients,
-            recomputing=gradients
-            + max(lent, (2 * unit if by_layer else unit) if placement.frugal else max(blocks) + unit),
-            arriving=max(2 * unit + gradients, 2 * head, root),
+            recomputing=max(lent, recomputed) + gradients,
+            arriving=max(2 * unit + sent, ahead + gradients + sent * (1 + 1 / ranks), 2 * head, root),
             head=head if placement.frugal else head + max(head, unit),
             exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.backward_from :])) * (1 - 1 / ranks) + reduced,
             exchanged_per_update=summed,

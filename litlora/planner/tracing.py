@@ -33,7 +33,8 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         inputs, outputs = (
-            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in ((args, kwargs), result)
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_sparse]
+            for tree in ((args, kwargs), result)
         )
         self.count(op, inputs, outputs)
         self.timeline.append(self.live)
