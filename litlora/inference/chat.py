@@ -7,6 +7,7 @@ from litlora.errors import OptionError
 from litlora.inference.answers import AnswerBatch, Request
 from litlora.inference.prompts import Messages, Prompt, TooLong, Tools, encode
 from litlora.inference.source import ModelSource
+from litlora.inference.tool_calls import find_calls
 from litlora.model.cached import CachedModel, reach
 from litlora.options.inference import SamplingOptions
 
@@ -33,12 +34,16 @@ class Chat:
         asked = {"role": "user", "content": message} if isinstance(message, str) else message
         request = Request(self._fitted([*self.messages, asked]), self._options.max_new_tokens, len(self.messages))
         batch = AnswerBatch(self._cached, self._source.tokenizer, [request], self._options)
-        answer = {"role": "assistant", "content": ""}
+        answer: dict[str, Any] = {"role": "assistant", "content": ""}
         self.messages += [asked, answer]
         for _, text in batch:
             answer["content"] += text
             yield text
         self.cut_short = not batch.answers[0].stopped
+        if self._tools and (
+            calls := find_calls(answer["content"])
+        ):  # Templates want calls apart, to pair with results.
+            answer |= {"content": "", "tool_calls": [{"name": name, "arguments": values} for name, values in calls]}
 
     def _fitted(self, messages: Messages) -> Prompt:
         """Without as many of the oldest exchanges as it takes to leave room for an answer."""

@@ -17,6 +17,7 @@ class GraphedModel(CachedModel):
     """A step writes the same keys to the same places however often it runs, so it can be run both ways and compared."""
 
     _graphs_work = True
+    _logits: Tensor  # Where a replay leaves its result
 
     def clear(self, rows: int = 0) -> None:
         super().clear(rows)

@@ -196,7 +196,7 @@ def _devices(options: ModelOptions) -> list[torch.device]:
     if chosen.type == "cuda":  # From the current one, where graphs are captured.
         first, present = torch.cuda.current_device(), torch.cuda.device_count()
         return [torch.device("cuda", (first + index) % present) for index in range(chosen.count)]
-    return [torch.device(chosen.type, index if chosen.count > 1 else None) for index in range(chosen.count)]
+    return [torch.device(f"{chosen.type}:{index}" if index else chosen.type) for index in range(chosen.count)]
 
 
 def _placement(model: GPT, devices: list[torch.device], options: ModelOptions) -> Placement:

@@ -27,8 +27,6 @@ class Prompt:
 def encode(source: ModelSource, prompt: str | Messages, tools: Tools = None) -> Prompt:
     tokenizer, skip = source.tokenizer, ""
     is_text = tokenizer.template is None or tokenizer.template.source == tokenizer.style_template("text").source
-    if is_text and tools:
-        raise OptionError("This model continues plain text, which has no place for tools. Leave them out.")
     if not prompt:
         raise OptionError("The prompt is empty, so there is nothing to continue.")
     if is_text and (marker := source.data_options({}).response_marker):
@@ -36,6 +34,8 @@ def encode(source: ModelSource, prompt: str | Messages, tools: Tools = None) -> 
         prompt, skip = _with_marker(source, "\n\n".join(texts), marker)
     if not (tokens := tokenizer.encode_prompt(prompt, tools)):
         raise OptionError("The prompt is empty, so there is nothing to continue.")
+    if tools and tokens == tokenizer.encode_prompt(prompt):
+        raise OptionError("This model's prompt format has no place for tools. Leave them out, or use another model.")
     source.require_token(max(tokens))
     if len(tokens) >= (context := reach(source.checkpoint.config)):
         raise TooLong(

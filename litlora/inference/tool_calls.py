@@ -17,12 +17,13 @@ _END_OF_REASONING = "</think>"
 
 def is_match(answer: str, expected: str) -> bool:
     """Reasoning and outer spaces aside. Where calls are expected, only their names and arguments count."""
-    answer, expected = (text.rpartition(_END_OF_REASONING)[2].strip() for text in (answer, expected))
+    answer, expected = _after_reasoning(answer), _after_reasoning(expected)
     calls = find_calls(expected)
     return _canonical(find_calls(answer)) == _canonical(calls) if calls else answer == expected
 
 
 def find_calls(text: str) -> list[Call]:
+    text = _after_reasoning(text)
     if tagged := _XML_CALL.findall(text):
         return [(name, _tagged_arguments(body)) for name, body in tagged]
     calls, end = [], 0
@@ -38,6 +39,10 @@ def find_calls(text: str) -> list[Call]:
             calls.append(call)
         end = stop
     return calls
+
+
+def _after_reasoning(text: str) -> str:
+    return text.rpartition(_END_OF_REASONING)[2].strip()
 
 
 def _as_call(value: dict[str, Any]) -> Call | None:

@@ -78,7 +78,7 @@ def _build(kind: Any, given: Mapping[str, Any], group: str) -> Any:
 
 def _checked(name: str, kind: Any, value: Any) -> Any:
     if dataclasses.is_dataclass(kind):
-        if not isinstance(value, Mapping | kind):  # type: ignore[operator]
+        if not isinstance(value, Mapping | kind):
             raise OptionError(f"'{name}' is a group of options. Give a dict of {', '.join(_types(kind))}.")
         return _build(kind, value, f"{name}.") if isinstance(value, Mapping) else value
     value, allowed = _plain(value), _members(kind)

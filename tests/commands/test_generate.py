@@ -68,6 +68,7 @@ def test_the_system_prompt_and_tools_reach_the_template(small_run, tmp_path, mon
         (["--prompt", "a", "--compare"], "needs an adapter"),
         (["--prompt", "a", "--num_samples", "2"], "all would be equal"),
         (["--prompt", "a", "--tools", "absent.json"], "Can't read --tools"),
+        (["--prompt", "a", "--tools", '[{"name": "fly"}]'], "no place for tools"),
         (["--prompt", ""], "empty"),
         (["--prompt_file", "absent.txt"], "Can't read absent.txt"),
         (["--prompt_file", "long.txt"], "long.txt, line 3: The prompt has"),

@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 from transformers import (
+    AutoTokenizer,
     LogitsProcessorList,
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
@@ -16,9 +17,12 @@ from transformers import (
 
 import litlora
 from litlora.checkpoint.tokenizer import Tokenizer
+from litlora.inference.prompts import encode
 from litlora.inference.sampling import Sampler
+from litlora.inference.source import ModelSource
 from litlora.inference.text import AnswerText
 from litlora.options.inference import SamplingOptions
+from tests import oracles
 
 
 @pytest.fixture(scope="module")
@@ -111,3 +115,33 @@ def test_a_chat_computes_only_what_is_new_and_forgets_what_no_longer_fits(llm):
     with pytest.raises(litlora.OptionError, match="no room"):
         chat.say("a" * 300)
     assert len(chat.messages) == 7
+
+
+def test_a_call_and_its_result_are_rendered_as_in_training(untied_qwen, monkeypatch):
+    llm = litlora.load(untied_qwen)
+    llm.source = replace(llm.source, tokenizer=replace(llm.tokenizer, template=llm.tokenizer.style_template("plain")))
+    written = iter(llm.tokenizer.encode('{"arguments":{},"name":"go"}<|end|>Done<|end|>'))
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: [next(written)])
+    chat = llm.chat(tools=[{"name": "go"}])
+    chat.say("Up")
+    assert chat.say({"role": "tool", "content": "ok"}) == "Done"
+    text = llm.tokenizer.decode(llm.tokenizer.encode_prompt(chat.messages[:-1]))
+    assert 'Tool call: {"name": "go", "arguments": {}}<|end|>\n\n### Tool:\nok' in text
+
+
+@pytest.mark.parametrize(("prompt", "skipped"), [("Q: it", " "), ("Q: it\nA: ", " "), ("Q: it\nA:", "")])
+def test_a_markers_space_is_left_to_the_answer(prompt, skipped, smollm2):
+    source = ModelSource.open(smollm2)
+    tokenizer = replace(source.tokenizer, template=None)
+    source = replace(source, tokenizer=tokenizer, recipe={"data": {"response_marker": "\\nA: "}})
+    encoded = encode(source, prompt)
+    assert (encoded.tokens, encoded.skip) == (tokenizer.encode("Q: it\nA: the")[:-1], skipped)
+
+
+def test_smollm2_answers_as_in_transformers(smollm2):
+    messages = [{"role": "user", "content": "Translate to French: the tea is ready."}]
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    written = oracles.transformers_model(smollm2).generate(**inputs, max_new_tokens=12, do_sample=False)
+    expected = tokenizer.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert litlora.load(smollm2, accelerator="cpu", precision="32-true").generate(messages, 12) == expected
