@@ -39,8 +39,7 @@ def write_config(folder: Path, base: Source, dtype: torch.dtype, tied_head: bool
 
 def write_tokenizer(folder: Path, base: Source, tokenizer: Tokenizer, token: str | None) -> None:
     """As it was trained, with the base model's sampling defaults and what other programs read of its files."""
-    with contextlib.suppress(CheckpointError), utils.disable_progress_bars():  # None is needed to load a model.
-        base.require(CARRIED_FILES, token)
+    _fetch_carried_files(base, token)
     for name in CARRIED_FILES:
         if (base.folder / name).is_file():
             shutil.copyfile(base.folder / name, folder / name)
@@ -52,6 +51,17 @@ def write_tokenizer(folder: Path, base: Source, tokenizer: Tokenizer, token: str
     decoder = {index: {flag: getattr(added[index], flag) for flag in _TOKEN_FLAGS} for index in sorted(added)}
     carried = {key: stored[key] for key in _CARRIED_TOKENIZER_SETTINGS if stored.get(key) is not None}
     _add_defaults(folder / "tokenizer_config.json", carried | {"added_tokens_decoder": decoder})
+
+
+def _fetch_carried_files(base: Source, token: str | None) -> None:
+    """Quietly, since many models have none of them and every model loads without."""
+    verbosity = utils.logging.get_verbosity()
+    utils.logging.set_verbosity_error()
+    try:
+        with contextlib.suppress(CheckpointError), utils.disable_progress_bars():
+            base.require(CARRIED_FILES, token)
+    finally:
+        utils.logging.set_verbosity(verbosity)
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

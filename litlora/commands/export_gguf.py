@@ -37,11 +37,11 @@ def export_gguf(checkpoint_dir: PathLike, **options: Any) -> Path:
     refuse_what_gguf_lacks(changes, checkpoint)
     out_dir = choose_out_dir(settings.out_dir, "gguf", adapter.folder, checkpoint.source.folder)
     # Ollama looks for a file beside the Modelfile, but a user names it from the working directory.
-    base = Path(settings.ollama_base).expanduser()
+    base = settings.ollama_base
+    if base.endswith(".gguf") or Path(base).is_file():
+        base = str(Path(base).expanduser().absolute())
     texts = {
-        "Modelfile": modelfile(
-            str(base.resolve()) if base.is_file() else settings.ollama_base, f"./{_ADAPTER}", tokenizer
-        ),
+        "Modelfile": modelfile(base, f"./{_ADAPTER}", tokenizer),
         _TEMPLATE: (tokenizer.template or tokenizer.style_template("text")).source,
         "README.md": model_card("gguf", adapter.folder, hub_id(adapter.base_model)),
     }

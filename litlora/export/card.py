@@ -15,9 +15,9 @@ from litlora.errors import CheckpointError
 Kind = Literal["adapter", "merged", "gguf", "full"]
 RECIPE_FILE = "hyperparameters.yaml"
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
-_PUBLIC_TEXTS = ("precision", "quantize", "matmul", "wrap_policy", "prompt_style")
+_PUBLIC_TEXTS = ("method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style")
 _SHOWN = re.compile(
-    r"lora_|use_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
+    r"lora_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
 _FIGURES = ("steps", "tokens", "trained_tokens", "val_loss")
 _TEMPLATES = jinja2.Environment(

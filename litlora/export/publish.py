@@ -47,6 +47,8 @@ def files_to_send(folder: Path, base_model_id: str | None) -> dict[str, Content]
         name: (folder / name).read_text("utf-8-sig", "replace") for name in ("README.md", "Modelfile") if name in names
     }
     texts |= {name: _without_paths(folder / name, base) for name in _REWRITTEN if name in names}
+    if "Modelfile" in texts:
+        texts["Modelfile"] = re.sub(r"(?m)^FROM /.*", "FROM ./base.gguf", texts["Modelfile"])
     if "README.md" not in texts:
         texts["README.md"] = model_card("adapter" if is_adapter else "full", folder, base)
     if recipe:

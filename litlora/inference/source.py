@@ -38,6 +38,8 @@ class ModelSource:
         adapter = StoredAdapter.open(folder)
         if base_model is not None:
             return cls.of(Checkpoint.open(str(base_model), token), adapter)
+        if not adapter.base_model:
+            raise CheckpointError(f"The adapter in {folder} does not name its base model. Pass base_model.")
         try:
             checkpoint = Checkpoint.open(str(adapter.base_model), token, adapter.revision)
         except CheckpointError as error:

@@ -54,7 +54,7 @@ class MergeOptions(_AdapterOptions):
 class GGUFOptions(_AdapterOptions):
     """Write the adapter for llama.cpp and Ollama."""
 
-    ollama_base: str = "./base.gguf"
+    ollama_base: str = "base.gguf"
     """What the Modelfile builds on: the base model's GGUF file, or its name in Ollama."""
 
     def __post_init__(self) -> None:
@@ -73,7 +73,7 @@ class UploadOptions:
     private: bool = True
     """Only you and your organisation can see it."""
     base_model_id: str | None = None
-    """The hub id of an adapter's base model, where the run named it by a local folder."""
+    """The hub id of the base model, for the card and an adapter's config. Unset, an adapter's own if it is one."""
     overwrite: bool = False
     """Replace the model in a repository that has files already. Its history keeps them."""
     dry_run: bool = False

@@ -87,7 +87,9 @@ def ask(port, question):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_llama_cpp_gives_pefts_logits(name, root, tmp_path):
-    adapter = write_random_adapter(root / name, tmp_path / "final", head=name in ("llama", "qwen2"))
+    adapter = write_random_adapter(
+        root / name, tmp_path / "final", name in ("llama", "qwen2"), rank_stabilised=name == "qwen3"
+    )
     flags = ["--lora", litlora.export_gguf(adapter) / "adapter.gguf", "--prompt", TEXT]
     run(*llama("llama-debug", root / name, *flags, "--save-logits", "--logits-output-dir", tmp_path))
     tokens = torch.tensor(np.fromfile(tmp_path / f"llamacpp-{name}-tokens.bin", np.int32))[None].long()

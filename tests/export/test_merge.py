@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import litlora
 from litlora.cli import main
@@ -17,6 +18,8 @@ from tests import oracles, tiny
 from tests.export.adapters import FACTS, answer, logits, write_random_adapter
 from tests.families.variants import spell_as_transformers_4, write_variant
 from tests.quant import folders
+
+NEW_TOKENS = ["river", "stone", "north", "sun", "Say it", "again", ": "]  # Two more than the embedding has room for
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +78,27 @@ def test_the_adapter_is_merged_into_the_quantised_weights_that_it_was_trained_on
     assert "quantization_config" not in read_config(merged)
     if quantize:
         assert_merges_as_peft_runs(base, adapter, base_weights="stored", out_dir=tmp_path / "stored")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"lora_dora": True, "lora_head": True}),
+        ("llama tied", {"lora_rslora": True, "new_tokens": NEW_TOKENS}),
+        ("phi", {"lora_dora": True, "new_tokens": NEW_TOKENS}),  # Its head has a bias, which must grow too.
+    ],
+)
+def test_dora_rslora_and_new_tokens_are_merged(name, options, small_run, tmp_path):
+    base = write_variant(name, tmp_path / "base")
+    run = litlora.finetune_lora(**small_run | options | {"checkpoint_dir": base}, out_dir=tmp_path / "run")
+    merged = litlora.merge_lora(run.out_dir).out_dir
+    tokens = AutoTokenizer.from_pretrained(merged)("Say it again: river stone north", return_tensors="pt").input_ids
+    assert (tokens.max() >= tiny.SHAPE["vocab_size"]) == ("new_tokens" in options)
+    expected = logits(AutoPeftModelForCausalLM.from_pretrained(run.adapter_dir).eval(), tokens)
+    found = logits(AutoModelForCausalLM.from_pretrained(merged), tokens)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(litlora.CheckpointError, match="new tokens" if "new_tokens" in options else "DoRA"):
+        litlora.export_gguf(run.out_dir)
 
 
 def test_the_merged_model_says_what_was_learned_and_stops(overfitted, tmp_path, capsys):

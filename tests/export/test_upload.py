@@ -99,6 +99,8 @@ def test_what_was_uploaded_still_loads_and_its_recipe_still_runs(hub, run, tied_
     litlora.upload(run, "org/model", access_token=TOKEN)
     for name, content in hub.files.items():
         (tmp_path / name).write_bytes(content)
+    with pytest.raises(litlora.CheckpointError, match="does not name its base model"):
+        litlora.load(tmp_path)
     assert litlora.load(tmp_path, base_model=tied_llama, accelerator="cpu").generate("ash?") == "grey"
     recipe = yaml.safe_load(hub.files["hyperparameters.yaml"])
     assert recipe["lora_head"] and recipe["precision"] == "32-true" and "checkpoint_dir" not in recipe
@@ -117,6 +119,20 @@ def test_a_repository_that_exists_is_neither_exposed_nor_overwritten_by_accident
     hub.files["notes.md"] = b"mine"
     litlora.upload(merged, "org/model", access_token=TOKEN, private=False, overwrite=True)
     assert set(hub.files) == {"notes.md", *(path.name for path in merged.iterdir())}
+
+
+def test_a_gguf_adapter_and_a_fully_trained_model_go_up_without_paths(hub, small_run, tmp_path):
+    full_run = {name: value for name, value in small_run.items() if name != "lora_r"}
+    adapter = litlora.finetune_lora(**small_run, out_dir=tmp_path / "lora").adapter_dir
+    folders = {
+        "adapter.gguf": litlora.export_gguf(adapter, ollama_base=tmp_path / "base.gguf"),
+        "model.safetensors": litlora.finetune_full(**full_run, out_dir=tmp_path / "full").out_dir,
+    }
+    for weights, folder in folders.items():
+        litlora.upload(folder, "org/model", access_token=TOKEN, overwrite=True)
+        assert folders.keys() & hub.files.keys() == {weights}
+        assert not any(str(tmp_path.parent).encode() in content for content in hub.files.values())
+    assert b"all trained" in hub.files["README.md"] and b"method: full" in hub.files["hyperparameters.yaml"]
 
 
 def test_a_dry_run_sends_nothing(hub, run, capsys):

@@ -113,7 +113,14 @@ def test_what_a_run_prints_and_leaves(small_run, tmp_path, capsys):
     figures = (rf"{name} [\d.]+ GiB" for name in ("weights", "steady", "peak", "reserved", "predicted"))
     assert re.search(r"^Rank 0 \| " + r" \| ".join(figures) + "$", printed, re.M)
 
-    assert {path.name for path in tmp_path.iterdir()} == {"final", "logs", "step-000002", "step-000004", "summary.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "final",
+        "logs",
+        "report.html",
+        "step-000002",
+        "step-000004",
+        "summary.json",
+    }
     summary = json.loads((tmp_path / "summary.json").read_text())
     for name in ("steps", "train_loss", "val_loss", "tokens", "trained_tokens", "train_seconds", "tokens_per_second"):
         assert summary[name] == getattr(result, name)
