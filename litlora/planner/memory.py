@@ -16,7 +16,8 @@ from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.tracing import trace_blocks
 
 _TRAINED_COPIES = 4  # The parameter, its gradient and AdamW's two moments
-_MARGIN, _CPU_MARGIN, _PASSING_MARGIN = 0.01, 0.05, 0.12  # Of the peak, and again of what comes and goes
+_MARGIN, _CPU_MARGIN, _PASSING_MARGIN = 0.01, 0.04, 0.12  # Of the peak, and again of what comes and goes
+_MOST_SAVED_BYTES = 2 * GIB
 _USABLE_HOST_SHARE = 0.8
 _BATCH_BYTES_PER_TOKEN = 48
 CUBLAS_BYTES = 64 * 2**20  # A workspace each for the forward and the backward thread, at Hopper's size
@@ -70,6 +71,8 @@ class MemoryModel:
             self._unpacking = (
                 largest * model.dtypes.weights.itemsize + model.config.tied_head * model.head.weight.nbytes
             )
+        trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+        self._saved_bytes = min(_MOST_SAVED_BYTES, (_TRAINED_COPIES - 1) * trained)  # Held while it is written
         self._placed = functools.cache(self._place)
         self.adapted_blocks = model.config.layers - model.lora.backward_from
 
@@ -108,8 +111,10 @@ class MemoryModel:
             return math.inf
         peak = self.peak(placement, savers, tokens)
         passing = peak.activations_gib + peak.buffers_gib - self._hardware.used_bytes / GIB
-        margin = _CPU_MARGIN if self._hardware.device_type == "cpu" else _MARGIN
-        return (1 + margin) * peak.total_gib + _PASSING_MARGIN * passing
+        needed = (1 + _MARGIN) * peak.total_gib + _PASSING_MARGIN * passing
+        if self._hardware.device_type != "cpu":
+            return needed
+        return needed + _CPU_MARGIN * peak.total_gib + self._saved_bytes / GIB
 
     def without_gradients(self, tokens: int) -> float:
         return max(self._block.forward.most(tokens), self.head_bytes(tokens))

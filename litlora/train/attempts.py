@@ -12,7 +12,7 @@ from litlora.train.out_of_memory import OutOfMemory
 from litlora.train.result import Result
 from litlora.train.run import run
 
-_RESTARTS, _TIGHTER_SHARE = 3, 0.85
+_RESTARTS = 3
 
 
 def run_to_the_end(job: Job, report: Report) -> Result:
@@ -40,8 +40,7 @@ def _attempt_ever_tighter(job: Job, report: Report) -> Result:
             if job.restarts == _RESTARTS:
                 raise
             failure = OutOfMemory(*error.args)  # Without the traceback, which holds the model.
-        share = _TIGHTER_SHARE * job.memory_share
-        job = replace(job, state=newest_state(job.out_dir)[0], restarts=job.restarts + 1, memory_share=share)
+        job = replace(job, state=newest_state(job.out_dir)[0], restarts=job.restarts + 1)
         start = job.state.folder if job.state else "the first step"
         report(f"{str(failure).partition('.')[0]}, so the run starts again from {start} with a tighter plan.")
 

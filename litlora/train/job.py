@@ -34,7 +34,6 @@ class Job:
     state: State | None = None  # The checkpoint to continue from
     foregone: Result | InputError | None = None  # What rank 0 found in out_dir leaves nothing to run.
     restarts: int = 0  # After running out of memory
-    memory_share: float = 1.0  # Of the memory, to plan with. Less after each restart
 
     @cached_property
     def train(self) -> Examples:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from litlora.errors import OptionError
 from litlora.model.gpt import GPT
 from litlora.ops.triton_support import triton_works
 from litlora.options.run import Precision
@@ -23,9 +24,12 @@ from litlora.train.out_of_memory import OutOfMemory, lack_of_memory
 from litlora.train.result import Result
 from litlora.train.trainer import Trainer
 
+_SHARE_AFTER_A_RESTART = 0.85  # Of the memory that the plan before had
+
 
 def run(job: Job, report: Report) -> Result:
     ranks = Ranks(job.devices)
+    _require_same_job(job, ranks)
     # Under a launcher, only rank 0 has looked into out_dir.
     job = replace(job, **ranks.gather({"out_dir": job.out_dir, "state": job.state, "foregone": job.foregone})[0])
     if job.foregone is not None:
@@ -44,6 +48,17 @@ def run(job: Job, report: Report) -> Result:
             raise
     # Raised out here, so that no traceback keeps the model's memory in a notebook.
     raise OutOfMemory.of(ranks.index, cause)
+
+
+def _require_same_job(job: Job, ranks: Ranks) -> None:
+    """Under a launcher each rank has read its own machine's files."""
+    first, *others = ranks.gather(job.identity)
+    for rank, identity in enumerate(others, start=1):
+        if differences := identity.differences(first):
+            raise OptionError(
+                f"Rank {rank} was given another run than rank 0: from one to the other, {'; '.join(differences)}. "
+                "Give every machine the same command, model and data."
+            )
 
 
 def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
@@ -70,7 +85,7 @@ def _load(job: Job, precision: Precision, ranks: Ranks, report: Report) -> Train
     require_abilities(job.options, precision, ranks.device)
     hardware = min(ranks.gather(Hardware.present(ranks.device, job.devices, model, job.options.memory_limit)))
     planner = job.request.fitting_planner(precision, hardware)
-    plan = planner.plan(job.memory_share)
+    plan = planner.plan(_SHARE_AFTER_A_RESTART**job.restarts)
     for _ in range(job.restarts):  # A smaller budget changes nothing for a plan that was well within it.
         plan = planner.tighter(plan) or plan
     report(_opening_lines(job, model, plan))

@@ -5,13 +5,16 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import litlora
 from litlora.parallel.devices import Devices
 from litlora.train.result import Result
-from tests.runs import assert_same_training
+from litlora.train.run import run
+from tests.runs import assert_same_training, job_of
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +84,14 @@ def test_a_batch_script_or_an_interactive_shell_starts_its_own_ranks(monkeypatch
         Devices.choose("cpu", 4, 3)
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
     assert Devices.choose("cpu", 2) == Devices("cpu", 2)
+
+
+def test_machines_with_different_data_are_refused(options, val_file, tmp_path):
+    with job_of(options, tmp_path / "a") as job, job_of(options | {"data.path": val_file}, tmp_path / "b") as other:
+        ranks = SimpleNamespace(gather=lambda identity: [identity, other.identity])
+        with mock.patch("litlora.train.run.Ranks", return_value=ranks), pytest.raises(litlora.OptionError) as refusal:
+            run(job, print)
+    assert "Rank 1 was given another run" in str(refusal.value) and "training data was 15 rows" in str(refusal.value)
 
 
 def test_num_nodes_needs_a_launcher():
