@@ -184,7 +184,7 @@ class StoredAdapter:
 
     def _frozen_copies(self, checkpoint: Checkpoint) -> dict[str, str]:
         """PEFT stores the whole embedding and head if one is adapted or has grown. With the checkpoint's names."""
-        copies = {}
+        copies: dict[str, str] = {}
         for module in ("embedding", "head"):
             weight = checkpoint.stored_module("embedding" if checkpoint.config.tied_head else module) + ".weight"
             for wrapper in ("", ".base_layer", ".token_adapter.base_layer"):

@@ -80,7 +80,7 @@ class Checkpoint:
         return model
 
     def _stored_layout(self, module: str, inputs: int) -> Layout | None:
-        return self.scheme and self.scheme.expected_layout(module, inputs)
+        return None if self.scheme is None else self.scheme.expected_layout(module, inputs)
 
     def stored_module(self, module: str, part: str = "") -> str:
         """The checkpoint's name for one of our modules, such as `blocks.3.mlp_norm`, or for a linear layer's part."""

@@ -26,7 +26,9 @@ def with_new_tokens(tokenizer: Tokenizer, texts: Sequence[str], rows: int) -> To
             )
         if pieces != [known]:
             saved.add_tokens([tokenizers.AddedToken(text, normalized=False, special=False)])
-        trained.setdefault(saved.token_to_id(text), tuple(pieces if known is None else [known]))
+        token = saved.token_to_id(text)
+        assert token is not None
+        trained.setdefault(token, tuple(pieces if known is None else [known]))
     # A tokenizer may have had tokens without a row before. Every row that is added must be trained.
     trained = dict.fromkeys(range(rows, max(trained, default=0)), ()) | trained
     definition, saved.post_processor = saved.to_str(), None

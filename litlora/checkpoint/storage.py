@@ -45,7 +45,7 @@ def require_one_format(name: str, scheme: Scheme | None, quantize: str | None, m
     if asked:
         raise OptionError(
             f"{name} is quantised already ({scheme.label}), and {asked} would round its weights a second time. "
-            "Leave that option out (`null` overrides a recipe's quantize), or use the unquantised model."
+            "Leave that option out (`none` overrides a recipe's quantize), or use the unquantised model."
         )
 
 

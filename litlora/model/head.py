@@ -1,5 +1,7 @@
 """The last layer, from the stream to the vocabulary."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -60,7 +62,5 @@ class Head(LoRALinear):
         size = chunk_rows(len(self.weight), x.dtype, x.device) // _REFERENCE_COPIES
         shared = self._up(), self.bias, cap, self._gain()
         pieces = zip(x.split(size), targets.split(size), self._low(x, dropout_keys).split(size), strict=True)
-        settings = {"use_reentrant": False, "preserve_rng_state": False}
-        return torch.cat(
-            [checkpoint(log_probs_reference, h, self.weight, t, low, *shared, **settings) for h, t, low in pieces]
-        )
+        recomputed = functools.partial(checkpoint, log_probs_reference, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([recomputed(hidden, self.weight, wanted, low, *shared) for hidden, wanted, low in pieces])

@@ -99,7 +99,8 @@ class LoRALinear(nn.Module):
         if self.adapted and dropout_keys is None:
             y = adapted_matmul(x, self.weight, self.lora_a.to(x.dtype), self._up(), *how)
         else:
-            y = frozen_matmul(x, self.weight, *self._tail(x, dropout_keys), *how)
+            low, up = self._tail(x, dropout_keys)
+            y = frozen_matmul(x, self.weight, low, up, *how)
         if self.magnitude is not None:
             y = torch.addcmul(y, y, self._gain())
         return y if self.bias is None else y + self.bias

@@ -178,7 +178,7 @@ class FinetuneOptions:
     """GiB per rank that the run must stay under. Unset, what is free."""
     precision: Precision | None = None
     """Unset, bfloat16 where it is native; else float16 on a GPU, unless the model overflows it; else float32."""
-    quantize: Quantize | None = None
+    quantize: Literal["none", Quantize] | None = None
     """Store the blocks' frozen weights in 4 bits (`nf4`, as QLoRA) or 8. A quantised checkpoint needs no flag."""
     matmul: Literal["exact", "int8", "fp8"] = "exact"
     """Store and multiply the blocks' frozen weights in 8 bits: half the memory, and close to `exact` but not equal."""
@@ -229,6 +229,8 @@ class FinetuneOptions:
     """A Hugging Face token for gated models. Unset, `HF_TOKEN` or the stored login. It is never written anywhere."""
 
     def __post_init__(self) -> None:
+        if self.quantize == "none":
+            object.__setattr__(self, "quantize", None)
         if not self.checkpoint_dir:
             raise OptionError("No model was given. Name a folder or a hub id, or set checkpoint_dir in the recipe.")
         if self.devices not in ("auto", -1):

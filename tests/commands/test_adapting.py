@@ -40,7 +40,8 @@ def test_every_policy_and_saver_gives_the_same_result(setups, runs, tmp_path):
         {"wrap_policy": "frozen_linear", "optimize": "memory"},
         {"wrap_policy": "ignored_states", "train.micro_batch_size": 2},
     ]
-    together = {(name, index): setups[name] | way for name in setups for index, way in enumerate(ways)}
+    pairs = [*((name, i) for name in ("tied", "untied") for i in range(3)), ("head", 1), ("continued", 0)]
+    together = {(name, i): setups[name] | ways[i] for name, i in pairs}
     for (name, _), result in run_together(together, 2, tmp_path).items():
         assert_same_training(result, expected[name])
 

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.quantised import write_quantised
 from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.weights import StoredTensor
 from tests import tiny
 from tests.quant.cases import BNB, bnb_module, fp8_module
 
@@ -35,8 +36,13 @@ def write_variant(source, folder, kind, skipped=()):
 def write_dense_twin(source, folder, quantize=None):
     checkpoint = Checkpoint.open(str(source)).with_weights()
     shutil.copytree(source, folder)
-    weights = {stored.name: stored for stored in checkpoint.tensors.values()} | checkpoint.rounded_weights(quantize)
-    dense = {name: w.rows(0, w.shape[0]).clone(memory_format=torch.contiguous_format) for name, w in weights.items()}
+    dense = {}
+    for name, weight in (
+        {w.name: w for w in checkpoint.tensors.values()} | checkpoint.rounded_weights(quantize)
+    ).items():
+        rows, unpacked = weight.rows(0, weight.shape[0]), not isinstance(weight, StoredTensor)
+        rows = rows.T if unpacked and checkpoint.family.transposed else rows
+        dense[name] = rows.clone(memory_format=torch.contiguous_format)
     save_file(dense, folder / "model.safetensors", metadata={"format": "pt"})
     tiny.edit_json(folder / "config.json", remove=["quantization_config"])
     return folder

@@ -13,10 +13,11 @@ from litlora.checkpoint.adapter import to_peft, write_adapter
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.storage import packable_layers
 from litlora.model.config import Dtypes, LoRAConfig
+from litlora.options.parsing import parse_options
 from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
 from tests.quant.cases import BNB
-from tests.quant.folders import write_dense_twin, write_variant
+from tests.quant.folders import PACKABLE, write_dense_twin, write_variant
 
 KINDS = ["gptq", "act-order", "awq", "bnb", "fp8"]
 LORA = LoRAConfig(tiny.BLOCK_PARTS, rank=3, alpha=5)
@@ -54,6 +55,25 @@ def test_a_published_format_equals_peft_on_its_dequantised_weights(kind, publish
     original, read = load_file(packable / "model.safetensors")[name], checkpoint.with_weights().tensors[name]
     assert 0.01 < (read.rows(0, 32) - original).norm() / original.norm() < 0.15
     assert_equals_peft(published(kind), None, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gpt2", {"hidden_size": 32}),
+        ("phi3", PACKABLE | {"pad_token_id": None}),
+        ("qwen3_moe", PACKABLE | {"moe_intermediate_size": 24, "num_experts": 3, "num_experts_per_tok": 2}),
+    ],
+)
+def test_act_order_on_transposed_fused_and_expert_modules(model_type, settings, tmp_path):
+    source = tiny.write_checkpoint(tmp_path / "source", model_type, **settings)
+    folder = write_variant(source, tmp_path / "model", "act-order")
+    batch, _ = tiny.one_batch(tiny.random_examples())
+    packed, dense = (tiny.load_model(path, LORA)[0] for path in (folder, write_dense_twin(folder, tmp_path / "dense")))
+    assert all(layer.layout.shuffled for _, layer in packable_layers(packed))
+    torch.testing.assert_close(
+        *(tiny.adapter_gradients(model, batch) for model in (packed, dense)), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_the_tensors_decide_which_modules_are_packed(packable, tmp_path):
@@ -167,3 +187,8 @@ def test_options_that_contradict_are_refused_before_a_run_starts(kind, options, 
     with pytest.raises(OptionError, match=message):
         litlora.finetune_lora(published(kind) if kind else packable, out_dir=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_none_overrides_a_recipes_quantize(packable, tmp_path):
+    (tmp_path / "qlora.yaml").write_text("quantize: bnb.nf4\n")
+    assert parse_options(packable, tmp_path / "qlora.yaml", {"quantize": "none"})[0].quantize is None

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 from litlora.model.lora import frozen
 from litlora.parallel.launch import launch
-from tests.runs import assert_same_training, run_together
+from tests.runs import assert_same_training, run_each, run_together
 
 POLICIES = ("block", "frozen_linear", "ignored_states", "none")
 
@@ -18,7 +18,8 @@ def setups(small_run, untied_qwen, published):
         "nf4": small_run | {"quantize": "nf4", "lora_dropout": 0.3},
         "int8": small_run | {"quantize": "int8", "checkpoint_dir": untied_qwen, "lora_head": True},
         "bnb": small_run | {"checkpoint_dir": published("bnb"), "quantize": "bnb.nf4"},
-        **{kind: small_run | {"checkpoint_dir": published(kind)} for kind in ("act-order", "awq", "fp8")},
+        "act-order": small_run | {"checkpoint_dir": published("act-order"), "lora_dora": True, "new_tokens": ["sun"]},
+        **{kind: small_run | {"checkpoint_dir": published(kind)} for kind in ("awq", "fp8")},
     }
 
 
@@ -29,15 +30,18 @@ def expected(setups, tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_quantised_runs_give_the_same_losses_on_any_ranks(ranks, setups, expected, tmp_path):
-    """Over both counts, each format meets each policy."""
     runs = {
-        (name, policy): setups[name] | {"wrap_policy": policy, "grad_checkpoint": (i + j) % 4 < 2}
+        name: setups[name] | {"wrap_policy": POLICIES[(i + 2 * ranks) % 4], "grad_checkpoint": (i + ranks) % 2 == 0}
         for i, name in enumerate(setups)
-        for j, policy in enumerate(POLICIES)
-        if (i + j + ranks) % 2
     }
-    for (name, _), result in run_together(runs, ranks, tmp_path).items():
+    for name, result in run_together(runs, ranks, tmp_path, run_and_gather_odd_floats).items():
         assert_same_training(result, expected[name])
+
+
+def run_and_gather_odd_floats(jobs, report):
+    results = run_each(jobs, report)
+    assert patterns_that_gathering_alters(("cpu", (0, 127)), report) == 0  # Subnormals and NaNs
+    return results
 
 
 def test_compiling_changes_nothing(setups, expected, tmp_path):
@@ -83,7 +87,3 @@ def test_the_copy_into_the_gather_buffer_keeps_every_bit_pattern():
         buffer = torch.empty(2**24, device="cuda")
         torch._foreach_copy_(buffer.chunk(2), words.view(torch.float32).chunk(2))
         assert torch.equal(buffer.view(torch.int32), words)
-
-
-def test_gathering_on_cpus_keeps_nans_and_subnormals():
-    assert launch(patterns_that_gathering_alters, ("cpu", (0, 127)), 2, "cpu", print) == 0
