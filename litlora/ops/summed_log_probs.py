@@ -20,13 +20,22 @@ def summed_log_probs(
     cap: float | None = None,
     centre: bool = False,
 ) -> Tensor:  # (1,), float32
-    """As a sum, every token has the same factor in the backward pass, so no logits are kept or made again for it."""
+    """As a sum, every token has the same factor in the backward pass, so no logits are made again for it.
+
+    Where `weight.grad` exists, the backward pass adds to it directly. A second one would be the pass's largest tensor.
+    """
     return _SummedLogProbs.apply(hidden, weight, targets, bias, cap, centre)
 
 
 def trained_chunk_rows(vocab_size: int, width: int, dtype: torch.dtype, device: torch.device) -> int:
     """Each chunk adds a whole (V, D) gradient, which would cost more than the matmuls of a much smaller one."""
-    return max(chunk_rows(vocab_size, dtype, device), 2 * width)
+    return max(chunk_rows(vocab_size, dtype, device), 3 * width)
+
+
+def _add_gradient(into: Tensor, d_logits: Tensor, hidden: Tensor, factor: Tensor) -> None:
+    tile = _CPU_TILE_ROWS if into.is_cpu else len(into)
+    for part, columns in zip(into.split(tile), d_logits.split(tile, 1), strict=True):
+        part.addcmul_(weight_gradient(columns, hidden), factor)
 
 
 class _SummedLogProbs(torch.autograd.Function):
@@ -34,28 +43,31 @@ class _SummedLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, cap: float | None, centre: bool
     ) -> Tensor:
-        weight, wanted = weight.to(hidden.dtype), (targets != NO_TARGET)[:, None].to(hidden.dtype)
-        size = trained_chunk_rows(*weight.shape, weight.dtype, weight.device)
-        tile = _CPU_TILE_ROWS if weight.is_cpu else len(weight)
+        cast, wanted = weight.to(hidden.dtype), (targets != NO_TARGET)[:, None].to(hidden.dtype)
+        size = trained_chunk_rows(*cast.shape, cast.dtype, cast.device)
         total, d_hidden = hidden.new_zeros(1, dtype=torch.float32), torch.empty_like(hidden)
-        d_weight = torch.empty_like(weight, dtype=torch.float32)
         d_bias = None if bias is None else torch.zeros_like(bias)
+        earlier = torch.zeros_like(weight) if len(hidden) > size else None  # The gradient of all chunks but the last
         for rows in (slice(first, first + size) for first in range(0, len(hidden), size)):
-            logits = head_product(hidden[rows], weight, None, None, centre)
+            logits = head_product(hidden[rows], cast, None, None, centre)
             total += (softmax_gradient_(logits, targets[rows], bias, cap) * wanted[rows, 0]).sum()
-            torch.mm(logits, weight, out=d_hidden[rows])
-            kept = hidden[rows] * wanted[rows]
-            for part, columns in zip(d_weight.split(tile), logits.split(tile, 1), strict=True):
-                (part.add_ if rows.start else part.copy_)(weight_gradient(columns, kept))
+            torch.mm(logits, cast, out=d_hidden[rows])
             if d_bias is not None:
                 d_bias += weight_gradient(logits, wanted[rows])[:, 0]
-            del logits, columns  # Or they would still be held while the next chunk is made.
-        ctx.gradients = d_hidden.mul_(wanted), d_weight, d_bias
+            if earlier is not None and rows.stop < len(hidden):
+                _add_gradient(earlier, logits, hidden[rows] * wanted[rows], torch.ones_like(total))
+                del logits  # Or it would still be held while the next chunk is made.
+        ctx.kept = weight, d_hidden.mul_(wanted), d_bias, earlier, (logits, hidden[rows] * wanted[rows])
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        # Scaled in place and handed over, since a copy of the weight's would be the largest tensor of the pass.
-        d_hidden, d_weight, d_bias = (None if kept is None else kept.mul_(d_total) for kept in ctx.gradients)
-        del ctx.gradients
-        return d_hidden, d_weight, None, d_bias, None, None
+        weight, d_hidden, d_bias, earlier, last = ctx.kept
+        del ctx.kept
+        if direct := weight.is_leaf and weight.grad is not None:
+            d_weight = weight.grad if earlier is None else weight.grad.addcmul_(earlier, d_total)
+        else:
+            d_weight = torch.zeros_like(weight) if earlier is None else earlier.mul_(d_total)
+        _add_gradient(d_weight, *last, d_total)
+        d_bias = None if d_bias is None else d_bias.mul_(d_total)
+        return d_hidden.mul_(d_total), None if direct else d_weight, None, d_bias, None, None

@@ -66,11 +66,9 @@ class MemoryModel:
         self._stream = model.config.width * model.dtypes.residual.itemsize
         self._attention_kept, self._attention_work = _attention_bytes_per_token(model, hardware, longest)
         self._unpacking = max(layer.workspace_bytes(hardware.device_type) for layer in linear_layers(model))
-        if model.lora.every_weight:  # A layer's weight is cast, and a tied head's gradient waits for the embedding's.
+        if model.lora.every_weight:  # Each weight is cast as it is used.
             largest = max(layer.weight.numel() for layer in linear_layers(model.blocks))
-            self._unpacking = (
-                largest * model.dtypes.weights.itemsize + model.config.tied_head * model.head.weight.nbytes
-            )
+            self._unpacking = largest * model.dtypes.weights.itemsize
         trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
         self._saved_bytes = min(_MOST_SAVED_BYTES, (_TRAINED_COPIES - 1) * trained)  # Held while it is written
         self._placed = functools.cache(self._place)
@@ -123,9 +121,10 @@ class MemoryModel:
         config, dtype = self._model.config, self._model.dtypes.weights
         device, weight = torch.device(self._hardware.device_type), self._model.head.weight
         chunk, trained = chunk_rows(config.vocab_size, dtype, device), 0
-        if weight.requires_grad:  # Its gradient and a second one, with its cast copy
+        if weight.requires_grad:  # Its cast copy, the gradient of the earlier chunks, and on a GPU that of one chunk
             chunk = trained_chunk_rows(config.vocab_size, config.width, dtype, device)
-            trained = 2 * weight.nbytes + (dtype != torch.float32) * weight.numel() * dtype.itemsize
+            gradients = (tokens > chunk) + (device.type != "cpu")
+            trained = gradients * weight.nbytes + (dtype != torch.float32) * weight.numel() * dtype.itemsize
         logits, stream = min(tokens, chunk) * config.vocab_size * dtype.itemsize, self._stream * tokens
         return trained + max(logits + 3 * stream, 6 * stream)  # The backward pass scales its gradient in float32.
 
@@ -166,6 +165,8 @@ class MemoryModel:
         unit, head = max(gathered(u) for block in model.blocks for u in placement.units(block)), gathered(model.head)
         root = gathered(model) - sum(blocks) - (0 if model.embedding is None else gathered(model.embedding) + head)
         head = 0 if model.embedding is None else head
+        if model.head.weight.requires_grad and model.head.weight in sharded:  # Its whole gradient, and the copy sent
+            root += 2 * model.head.weight.nbytes
         lent = sum(layer.weight.nbytes for layer in linear_layers(model.blocks[0])) if streamed else 0
         trained = {p for p in parameters if p.requires_grad}
         trained_bytes = sum(p.nbytes for p in trained)

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.random_weights import with_random_weights
 from litlora.checkpoint.whole_model import write_whole_model
+from litlora.model.compiling import compile_blocks
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.savers import Savers, Saving
 from litlora.parallel.shards import load_frozen
@@ -92,3 +93,11 @@ def test_random_weights_are_distributed_as_transformers_draws_them(family, tmp_p
             assert torch.equal(ours[name] == 0, theirs == 0), name
     rows = [row for tensor in ours.values() if tensor.dim() == 2 for row in map(tuple, tensor.tolist()) if any(row)]
     assert len(set(rows)) == len(rows)
+
+
+def test_compiling_changes_no_gradient(tmp_path):
+    folder, (batch, _) = write_variant("gpt2", tmp_path), tiny.one_batch(tiny.random_examples())
+    eager, compiled = (tiny.load_model(folder, EVERY_WEIGHT, "16-mixed")[0] for _ in range(2))
+    compile_blocks(compiled)
+    ours, expected = (tiny.adapter_gradients(model, batch)[1] for model in (compiled, eager))
+    assert tiny.relative_error(ours, expected) < 0.01

@@ -27,3 +27,13 @@ def test_a_float16_weight_gradient_may_exceed_float16s_range(device):
     expected = weight_gradient_reference(d_y.cpu().double(), x.cpu().double())
     assert expected.min() > 65504
     torch.testing.assert_close(weight_gradient(d_y, x).cpu(), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("chunk", [16, 64])
+def test_an_existing_gradient_is_added_to(chunk, monkeypatch):
+    monkeypatch.setattr("litlora.ops.summed_log_probs.trained_chunk_rows", lambda *_: chunk)
+    hidden, weight, targets = torch.randn(41, 24), torch.randn(263, 24, requires_grad=True), torch.randint(263, (41,))
+    (3 * log_probs_reference(hidden, weight, targets).sum()).backward()
+    once = weight.grad.clone()
+    (6 * summed_log_probs(hidden, weight, targets)).backward()
+    torch.testing.assert_close(weight.grad, 3 * once, atol=1e-3, rtol=1e-4)
