@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from tests import tiny
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core spend their time waiting for one another.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every run and load collects garbage, which would walk all the objects of the imported libraries.
 
 
 def pytest_runtest_setup(item):

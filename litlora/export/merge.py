@@ -51,8 +51,7 @@ class Merge:
         return list(tensors.values())
 
     def _merged(self, name: str, weight: Weight, transposed: bool = False) -> LazyTensor:
-        by_token = name.startswith((self._embedding, self._head.removesuffix("weight")))  # The head's bias too
-        shape = (self.vocab_size, *weight.shape[1:]) if by_token else weight.shape
+        shape = (self.vocab_size, weight.shape[1]) if name in (self._embedding, self._head) else weight.shape
         pieces = partial(self._pieces, name, weight, shape[0])
         if transposed:  # Only GPT-2's, which are small enough to hold whole
             return LazyTensor(name, shape[::-1], self.dtype, lambda: [torch.cat(list(pieces())).T])

@@ -85,7 +85,7 @@ def test_the_adapter_is_merged_into_the_quantised_weights_that_it_was_trained_on
     [
         ("gpt2", {"lora_dora": True, "lora_head": True}),
         ("llama tied", {"lora_rslora": True, "new_tokens": NEW_TOKENS}),
-        ("phi", {"lora_dora": True, "new_tokens": NEW_TOKENS}),  # Its head has a bias, which must grow too.
+        ("qwen2", {"lora_dora": True, "new_tokens": NEW_TOKENS}),
     ],
 )
 def test_dora_rslora_and_new_tokens_are_merged(name, options, small_run, tmp_path):

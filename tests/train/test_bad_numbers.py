@@ -76,7 +76,7 @@ def test_an_adapter_that_is_not_finite_is_never_saved(small_run, tmp_path, monke
     raise_the_rate(2, math.inf, monkeypatch)
     with pytest.raises(litlora.TrainingError, match=r"final was not saved, because .* is not finite"):
         litlora.finetune_lora(**small_run | {"train.save_interval": 2}, out_dir=tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"logs", "report.html", "step-000002"}
+    assert {path.name for path in tmp_path.iterdir()} == {"logs", "step-000002"}
 
 
 def verdicts(losses, vocabulary=50_000):
