@@ -16,6 +16,10 @@ def pytest_collection_finish():
     gc.freeze()  # Every run and load collects garbage, which would walk all the objects of the imported libraries.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -64,6 +64,8 @@ def _instructions(folder: Path, source: ModelSource) -> str:
         f"  {shlex.join(server)}",
         f"  {shlex.join(['ollama', 'create', 'my-model', '-f', str(folder / 'Modelfile')])}",
     ]
+    if source.checkpoint.model_type.startswith(("qwen3", "gemma3")):
+        lines.append("Ollama 0.24 runs no adapter on this architecture. Give it the result of merge_lora instead.")
     if rewrites_prompts(tokenizer):
         lines.append("The Modelfile can't rearrange a prompt of several paragraphs as the trained template does.")
     if source.quantize or source.checkpoint.scheme:
