@@ -43,7 +43,7 @@ def files_to_send(folder: Path, base_model_id: str | None) -> dict[str, Content]
     )
 
     files: dict[str, Content] = {name: folder / name for name in names if _matches(name, _AS_THEY_ARE)}
-    texts = {
+    texts: dict[str, str] = {
         name: (folder / name).read_text("utf-8-sig", "replace") for name in ("README.md", "Modelfile") if name in names
     }
     texts |= {name: _without_paths(folder / name, base) for name in _REWRITTEN if name in names}
@@ -97,7 +97,7 @@ def send(files: Mapping[str, Content], repo_id: str, private: bool, overwrite: b
             raise OptionError(f"{repo.id} has files already. Choose another name, or replace them with --overwrite.")
         # An earlier model's files would be loaded in place of this one's, or together with them.
         stale = [name for name in present - files.keys() if _matches(name, (*_AS_THEY_ARE, *_REWRITTEN, RECIPE_FILE))]
-        operations = [
+        operations: list[huggingface_hub.CommitOperation] = [
             *(huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()),
             *(huggingface_hub.CommitOperationDelete(name) for name in stale),
         ]

@@ -34,7 +34,10 @@ def train(trainer: Trainer, report: Report) -> Result:
         validator = Validator(trainer, progress, stop, report)
         with progress.paused():
             samples = Samples(trainer, progress.steps, report)
-            samples.recall_before() if progress.step else samples.answer_before()
+            if progress.step:
+                samples.recall_before()
+            else:
+                samples.answer_before()
         ending = fit(trainer, progress, validator, saver, stop, report)
         with progress.paused():
             if ending == "signal":
