@@ -1,6 +1,6 @@
 """Time each kind of architecture beside Transformers with PEFT, on random weights.
 
-    python -m benchmarks.families
+    python -m benchmarks.families [--kinds parallel window experts]
 
 Both get the same rows of about 170 tokens in the same updates, with rank 16 on every linear layer of the blocks,
 experts included. The peer runs under TRL's trainer, with a chunked loss and each update's rows sorted by length.
@@ -80,7 +80,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for kind in arguments.kinds:
             lines += table_rows(kind, shared, arguments.rows, Path(folder))
-    publish(f"families {device} {arguments.compile}", lines, arguments.write)
+    publish(f"families {device} {arguments.compile} {' '.join(arguments.kinds)}", lines, arguments.write)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def in_our_names(tensors: Mapping[str, AdapterTensor], checkpoint: Checkpoint, r
             named[PREFIX + checkpoint.peft_module(f"blocks.{router[1]}.router") + router[2]] = named.pop(key)
         elif stacked := _STACKED_A.fullmatch(key):
             pair = (key, key.replace(".lora_A.", ".lora_B."))
-            if pieces := dict(_by_expert(*map(named.get, pair), int(stacked[1]), checkpoint, experts, rank)):
+            a, b = map(named.get, pair)
+            if pieces := dict(_by_expert(a, b, int(stacked[1]), checkpoint, experts, rank)):
                 del named[pair[0]], named[pair[1]]
                 named |= pieces
     return {key: _widened(key, tensor, rank) for key, tensor in named.items()}

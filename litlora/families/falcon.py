@@ -52,6 +52,7 @@ FALCON = Family(
         "hidden_act": "activation",
         "rms_norm_eps": "layer_norm_epsilon",
     },
+    unread_keys=("intermediate_size", "head_dim"),
     config=_config,
     weights={
         "embedding": "transformer.word_embeddings",

@@ -22,6 +22,7 @@ class Family:
     config: Callable[[Settings], dict[str, Any]]  # The GPTConfig fields that are this family's own
     weights: Mapping[str, str]  # Our name of a module or linear part -> the checkpoint's, with {} for the block's index
     keys: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a config key -> this family's
+    unread_keys: tuple[str, ...] = ()  # Llama's keys that mean nothing in this family's config
     section: str | None = None  # The key that holds the text model's settings, in a multimodal model
     other_weights: Callable[[GPTConfig], Mapping[str, str]] = lambda config: {}  # Those that depend on the config
     loaded_as: Mapping[str, str] = field(default_factory=dict)  # How a name begins in the file -> in Transformers
@@ -64,7 +65,7 @@ class Family:
 
     def _text_settings(self, stored: Settings) -> Settings:
         if self.section is None:
-            return stored
+            return {key: value for key, value in stored.items() if key not in self.unread_keys}
         tied = stored.get("tie_word_embeddings", self.defaults["tie_word_embeddings"])  # The head is the wrapper's.
         return {**(stored.get(self.section) or {}), "tie_word_embeddings": tied}
 

@@ -27,6 +27,7 @@ GPT2 = Family(
         "hidden_act": "activation_function",
         "rms_norm_eps": "layer_norm_epsilon",
     },
+    unread_keys=("intermediate_size", "num_key_value_heads", "head_dim"),
     config=lambda settings: {
         "ropes": (None,) * settings["num_hidden_layers"],
         "learned_positions": True,

@@ -22,6 +22,7 @@ GPT_NEOX = Family(
         "use_parallel_residual": True,
     },
     keys={"rms_norm_eps": "layer_norm_eps", "rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+    unread_keys=("num_key_value_heads", "head_dim"),
     config=lambda settings: {
         "norm": "layer",
         "parallel": settings["use_parallel_residual"],

@@ -46,7 +46,8 @@ class GPT(nn.Module):
 
     def forward(self, batch: Batch, caches: Sequence[KVCache] | None = None) -> Tensor:
         """Of the picked tokens: their targets' log-probabilities (N,), or without targets their logits (N, V)."""
-        x, turns = self._embed(batch), {table.rope: table(batch.positions, batch.lengths) for table in self.angles}
+        x = self._embed(batch)
+        turns: dict[object, tuple[Tensor, Tensor]] = {t.rope: t(batch.positions, batch.lengths) for t in self.angles}
         for index, block in enumerate(self.blocks):
             if index == self.lora.backward_from and torch.is_grad_enabled():
                 x.requires_grad_()  # So that this block shares the compiled code of those after it.

@@ -92,5 +92,12 @@ def test_missing_keys_take_the_defaults_of_transformers(model_type):
     assert family.gpt_config({}) == family.gpt_config(AutoConfig.for_model(model_type).to_dict())
 
 
+@pytest.mark.parametrize("model_type", ["gpt2", "falcon", "gpt_neox"])
+def test_llamas_keys_do_not_change_a_family_that_lacks_them(model_type):
+    family, stray = FAMILIES[model_type], {"num_key_value_heads": 2, "head_dim": 6, "rms_norm_eps": 0.5}
+    stray |= {} if model_type == "gpt_neox" else {"intermediate_size": 5, "hidden_act": "silu"}
+    assert family.gpt_config(stray) == family.gpt_config({})
+
+
 def test_every_family_has_a_row():
     assert FAMILIES.keys() <= VARIANTS.keys()
