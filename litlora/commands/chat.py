@@ -5,10 +5,10 @@ import dataclasses
 import sys
 from typing import Any
 
+from litlora.commands.load import loaded
 from litlora.commands.terminal import show_side_by_side, show_stream, warn
 from litlora.errors import InputError
 from litlora.inference.chat import Chat
-from litlora.inference.llm import LLM
 from litlora.inference.prompt_files import read_tools_option
 from litlora.inference.source import ModelSource
 from litlora.options.command import check_options
@@ -33,7 +33,7 @@ def chat(checkpoint_dir: PathLike, **options: Any) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` a history and editing keys)
 
-    with LLM(source, settings) as llm:
+    with loaded(source, settings) as llm:
         models = {"Base": llm.base, "Tuned": llm} if settings.compare else {"": llm}
         chats: dict[str, Chat] = {}
         warn(("A line that holds only /send sends a message. " if settings.multiline else "") + _HELP)

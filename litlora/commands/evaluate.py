@@ -9,11 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from litlora.commands.load import loaded
 from litlora.commands.terminal import printable, warn
 from litlora.data.ledger import count_of
 from litlora.data.sources import find_files
 from litlora.errors import OptionError
-from litlora.inference.llm import LLM
 from litlora.inference.measures import EvaluationData
 from litlora.inference.source import ModelSource
 from litlora.options.command import check_options
@@ -51,7 +51,7 @@ def evaluate(checkpoint_dir: PathLike, **options: Any) -> dict[str, Any]:
     if settings.tasks:
         tasks = _harness().Tasks(settings)
 
-    with LLM(source, settings) as llm:
+    with loaded(source, settings) as llm:
         models = {"model": llm} if source.adapter is None else {"tuned": llm}
         if source.adapter is not None and settings.compare:
             models = {"base": llm.base} | models

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from litlora.checkpoint.messages import read_messages
+from litlora.commands.load import loaded
 from litlora.commands.terminal import printable, show_side_by_side, show_stream, warn
 from litlora.errors import DataError, InputError
 from litlora.inference.answers import AnswerBatch, Request
@@ -35,7 +36,7 @@ def generate(checkpoint_dir: PathLike, **options: Any) -> list[dict[str, Any]]:
     requests = [Request(prompts[index], settings.max_new_tokens, number) for number, index in enumerate(asked)]
 
     records = []
-    with LLM(source, settings) as llm:
+    with loaded(source, settings) as llm:
         if len(requests) == 1 and not (settings.json or settings.compare):
             batch = AnswerBatch(llm.cached(), llm.tokenizer, requests, settings)
             show_stream(text for _, text in batch)

@@ -1,7 +1,12 @@
 """`litlora.load`: a model to try."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+
+from litlora.errors import OptionError
 from litlora.inference.llm import LLM
 from litlora.inference.source import ModelSource
 from litlora.options.command import check_options
@@ -18,3 +23,16 @@ def load(path: PathLike, **options: Any) -> LLM:
     """
     settings = check_options(ModelOptions, {"checkpoint_dir": path, **options})
     return LLM(ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token), settings)
+
+
+@contextmanager
+def loaded(source: ModelSource, options: ModelOptions) -> Iterator[LLM]:
+    """For the length of a command."""
+    try:
+        with LLM(source, options) as llm:
+            yield llm
+    except torch.OutOfMemoryError as error:
+        raise OptionError(
+            "The device ran out of memory. Lower --batch_size, or set --memory_limit below what is free, which leaves "
+            f"more room for long prompts. Torch said: {str(error).splitlines()[0]}"
+        ) from None

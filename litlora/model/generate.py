@@ -43,8 +43,15 @@ def continue_tokens(
 
 
 def generate(
-    model: GPT, prompt: Sequence[int], max_new_tokens: int, stop_ids: Collection[int], choose: Choose = greedy
-) -> list[int]:
-    """The tokens that follow one prompt, up to but without a stop token."""
-    tokens = continue_tokens(CachedModel(model), [prompt], [max_new_tokens], stop_ids, choose)
-    return [token for _, token in tokens if token not in stop_ids]
+    model: GPT,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    stop_ids: Collection[int],
+    choose: Choose = greedy,
+) -> list[list[int]]:
+    """The tokens that follow each prompt, up to but without a stop token."""
+    answers: list[list[int]] = [[] for _ in prompts]
+    for row, token in continue_tokens(CachedModel(model), prompts, [max_new_tokens] * len(prompts), stop_ids, choose):
+        if token not in stop_ids:
+            answers[row].append(token)
+    return answers

@@ -11,9 +11,8 @@ from litlora.batch import Batch
 from litlora.checkpoint.adapting import starting_values
 from litlora.data.examples import Examples
 from litlora.data.updates import Update
-from litlora.model.cached import CachedModel
 from litlora.model.compiling import compile_blocks, compile_glue, keep_compiled_code
-from litlora.model.generate import continue_tokens, greedy
+from litlora.model.generate import generate, greedy
 from litlora.model.offload import stream_weight
 from litlora.model.savers import Saving
 from litlora.parallel.ranks import Ranks
@@ -129,8 +128,7 @@ class Trainer:
             beat()
             return self.ranks.gather(greedy(logits))[0]
 
-        stop_ids, limits = self.job.tokenizer.stop_ids, [max_new_tokens] * len(prompts)
         with torch.compiler.set_stance("force_eager"):  # A few tokens don't repay a compile for their shapes.
-            tokens = list(continue_tokens(CachedModel(self.model), prompts, limits, stop_ids, choose))
+            answers = generate(self.model, prompts, max_new_tokens, self.job.tokenizer.stop_ids, choose)
         release_gathered(self.model)
-        return [[t for row, t in tokens if row == index and t not in stop_ids] for index in range(len(prompts))]
+        return answers

@@ -81,7 +81,7 @@ def test_rows_are_read_as_the_run_read_them(data, row, answers, tied_llama, tmp_
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(options, message, tied_llama, monkeypatch):
-    monkeypatch.setattr("litlora.commands.evaluate.LLM", None)
+    monkeypatch.setattr("litlora.commands.evaluate.loaded", None)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     monkeypatch.delitem(sys.modules, "litlora.inference.harness", raising=False)
     with pytest.raises(litlora.InputError, match=message):

@@ -2,6 +2,7 @@ import io
 import json
 
 import pytest
+import torch
 
 import litlora
 from litlora.cli import main
@@ -77,10 +78,18 @@ def test_the_system_prompt_and_tools_reach_the_template(small_run, tmp_path, mon
 )
 def test_bad_input_is_refused_before_any_weights_load(flags, message, tied_llama, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("litlora.commands.generate.LLM", None)
+    monkeypatch.setattr("litlora.commands.generate.loaded", None)
     (tmp_path / "long.txt").write_text("a\n\n" + "b" * 300)
     (tmp_path / "odd.jsonl").write_text('{"prompt": "a"}\n{"colour": "b"}\n')
     assert message in run(capsys, "generate", tied_llama, *flags, status=2).err
+
+
+def test_running_out_of_memory_is_explained(tied_llama, capsys, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("litlora.model.cache.KVCache.extend", fail)
+    assert "Lower --batch_size" in run(capsys, "generate", tied_llama, "--prompt", "a", status=2).err
 
 
 def test_a_chat_goes_on_after_a_refusal_and_can_start_again(overfitted, capsys, monkeypatch):
