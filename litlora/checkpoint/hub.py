@@ -1,6 +1,7 @@
 """Finding a model's folder, and downloading only the files that a step needs."""
 
 import contextlib
+import logging
 import re
 import shutil
 from collections.abc import Sequence
@@ -127,13 +128,21 @@ class Source:
 
     def _fetch(self, patterns: Sequence[str], token: str | None) -> Path:
         assert self.repo_id is not None
+        logging.getLogger(huggingface_hub.snapshot_download.__module__).addFilter(_is_news)
         try:
             folder = huggingface_hub.snapshot_download(
                 self.repo_id, allow_patterns=list(patterns), token=token, **self._place
             )
         except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise CheckpointError(_explain(self.repo_id, error)) from None
+        finally:
+            logging.getLogger(huggingface_hub.snapshot_download.__module__).removeFilter(_is_news)
         return Path(folder)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """We often ask for files that only some models have."""
+    return not record.getMessage().startswith("No files matched")
 
 
 def _may_lack_its_template(folder: Path) -> bool:

@@ -136,7 +136,7 @@ def test_a_checkpoints_folder_is_filled_and_then_used_for_its_hub_id(hub, tmp_pa
 )
 def test_download_fetches_only_what_is_read(hub, arguments, weights, tmp_path):
     done = hub(*arguments, command=["download"])
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "No files matched" not in done.stderr, done.stderr
     small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
     assert set(hub.fetched) == {path.name for path in tmp_path.glob("checkpoints/org/*/[!.]*")} == small | weights
 
