@@ -102,9 +102,7 @@ class Source:
             return
         try:
             with utils.disable_progress_bars():
-                files = huggingface_hub.snapshot_download(
-                    self.repo_id, allow_patterns=list(names), token=token, dry_run=True, **self._place
-                )
+                files = _snapshot(self.repo_id, allow_patterns=list(names), token=token, dry_run=True, **self._place)
         except (OSError, errors.HfHubHTTPError, errors.HFValidationError):
             return  # The download meets the same fault, and explains it.
         needed = sum(file.file_size or 0 for file in files if file.will_download)
@@ -128,21 +126,25 @@ class Source:
 
     def _fetch(self, patterns: Sequence[str], token: str | None) -> Path:
         assert self.repo_id is not None
-        logging.getLogger(huggingface_hub.snapshot_download.__module__).addFilter(_is_news)
         try:
-            folder = huggingface_hub.snapshot_download(
-                self.repo_id, allow_patterns=list(patterns), token=token, **self._place
-            )
+            folder = _snapshot(self.repo_id, allow_patterns=list(patterns), token=token, **self._place)
         except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise CheckpointError(_explain(self.repo_id, error)) from None
-        finally:
-            logging.getLogger(huggingface_hub.snapshot_download.__module__).removeFilter(_is_news)
         return Path(folder)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """We often ask for files that only some models have."""
-    return not record.getMessage().startswith("No files matched")
+def _snapshot(repo_id: str, **settings: Any) -> Any:
+    """Without the client's warning that no file matched: we often ask for files that only some models have."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    logger = logging.getLogger(huggingface_hub.snapshot_download.__module__)
+    logger.addFilter(is_news)
+    try:
+        return huggingface_hub.snapshot_download(repo_id, **settings)
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _may_lack_its_template(folder: Path) -> bool:

@@ -23,10 +23,24 @@ _ABSENT_COMMANDS = {
 _POSITIONALS = {"download": "--repo_id"} | dict.fromkeys(
     ("generate", "chat", "evaluate", "merge_lora"), "--checkpoint_dir"
 )
-_ABSENT_DOWNLOAD_FLAGS = {
-    "--dtype": "Weights are kept as published, and cast as they load: give --precision to the command that uses them.",
-    "--model_name": "The architecture is read from the model's config.json, so leave it out.",
+_NOT_CONVERTED = "Nothing is converted."
+_NOT_COMPILED = (("false",), "Generation uses CUDA graphs instead: see --cuda_graphs.")
+_PRINTED = ((), "Send the output of --json to a file.")
+_ABSENT_FLAGS: dict[str, dict[str, tuple[tuple[str, ...], str]]] = {  # The values that ask nothing of us, and a way out
+    "download": {
+        "--convert_checkpoint": (("true", "false"), _NOT_CONVERTED),
+        "--dtype": ((), "Weights are cast as they load: give --precision to the command that uses them."),
+        "--model_name": ((), "The architecture is read from the model's config.json, so leave it out."),
+    },
+    "generate": {"--compile": _NOT_COMPILED},
+    "chat": {"--compile": _NOT_COMPILED},
+    "evaluate": {
+        "--force_conversion": (("true", "false"), _NOT_CONVERTED),
+        "--out_dir": _PRINTED,
+        "--save_filepath": _PRINTED,
+    },
 }
+_PRECISIONS = {"bfloat16": "bf16-true", "float16": "16-true", "float32": "32-true"}
 
 _GITHUB = "https://raw.githubusercontent.com"
 _DATASETS: dict[str, dict[str, str]] = {  # With the keys that say where each one's rows are
@@ -95,18 +109,22 @@ def translate_command(arguments: list[str]) -> list[str]:
         return arguments
     command, *flags = arguments
     model, flags = _without(_POSITIONALS[command], flags)
-    if command == "download":
-        _, flags = _without("--convert_checkpoint", flags)  # Either way the folder is ready to use.
-        for flag, way_out in _ABSENT_DOWNLOAD_FLAGS.items():
-            if _without(flag, flags)[0]:
-                raise OptionError(f"`litlora download` has no {flag}. {way_out}")
+    for flag, (idle_values, way_out) in _ABSENT_FLAGS.get(command, {}).items():
+        value, flags = _without(flag, flags)
+        if value and value[0].lower() not in idle_values:
+            raise OptionError(f"`litlora {command}` has no {flag}. {way_out}")
+    if command == "evaluate":
+        device, flags = _without("--device", flags)
+        dtype, flags = _without("--dtype", flags)
+        flags += [f"--accelerator={name.removesuffix(':0')}" for name in device]
+        flags += [f"--precision={_PRECISIONS.get(name, name)}" for name in dtype]
     return [command, *model, *flags]
 
 
 def _without(flag: str, arguments: list[str]) -> tuple[list[str], list[str]]:
     """The flag's value, if it is there, and the other arguments."""
     for index, argument in enumerate(arguments):
-        if argument == flag:
+        if argument == flag and index + 1 < len(arguments):
             return arguments[index + 1 : index + 2], arguments[:index] + arguments[index + 2 :]
         if argument.startswith(f"{flag}="):
             return [argument.partition("=")[2]], arguments[:index] + arguments[index + 1 :]

@@ -151,6 +151,8 @@ def test_their_published_recipes_train(recipe, tied_llama):
         ("finetune adapter_v2 m", "finetune_lora"),
         ("convert_to_litgpt m", "as they are"),
         ("download org/model --dtype bf16", "--precision"),
+        ("chat m --compile true", "--cuda_graphs"),
+        ("evaluate m --tasks mmlu --out_dir results", "--json"),
     ],
 )
 def test_what_we_cannot_honour_is_refused_with_the_way_out(line, message, capsys):
@@ -159,9 +161,15 @@ def test_what_we_cannot_honour_is_refused_with_the_way_out(line, message, capsys
     assert re.search(message, error)
 
 
-def test_an_old_checkpoint_dir_flag_becomes_the_positional():
-    arguments = ["generate", "base", "--prompt", "Hi", "--checkpoint_dir", "m"]
-    assert translate_command(arguments) == ["generate", "m", "--prompt", "Hi"]
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("generate base --prompt Hi --checkpoint_dir m --compile False", "generate m --prompt Hi"),
+        ("evaluate m --device cuda:0 --dtype=bfloat16", "evaluate m --accelerator=cuda --precision=bf16-true"),
+    ],
+)
+def test_the_other_commands_flags_are_translated(theirs, ours):
+    assert translate_command(theirs.split()) == ours.split()
 
 
 def test_alpaca_is_downloaded_once_to_where_litgpt_keeps_it(site, tied_llama):
