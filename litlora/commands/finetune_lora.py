@@ -58,11 +58,14 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
         notes.append(f"One device holds the whole model, so wrap_policy {options.wrap_policy} has nothing to shard.")
 
     out_dir, resume = Path(options.out_dir).expanduser().resolve(), options.resume
-    settled = {"checkpoint_dir": checkpoint.source.name, "data": _anchored(options.data), "access_token": None}
     require_initial_fit(options, checkpoint)
-    options = replace(
-        with_initial_settings(options), **settled, resume=False
-    )  # The recipe that is saved repeats the run.
+    options = replace(  # So that the recipe that is saved repeats the run, from any folder
+        with_initial_settings(options),
+        checkpoint_dir=checkpoint.source.name,
+        data=_anchored(options.data),
+        access_token=None,
+        resume=False,
+    )
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="litlora-")))
         save_examples(folder, data)

@@ -83,4 +83,4 @@ def stream_weight(layer: nn.Module, device: torch.device) -> None:
         finally:
             layer.weight = kept
 
-    layer.forward = streamed  # type: ignore[method-assign]
+    layer.forward = streamed

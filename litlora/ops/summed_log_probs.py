@@ -44,7 +44,7 @@ class _SummedLogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, cap: float | None, centre: bool
     ) -> Tensor:
         cast, wanted = weight.to(hidden.dtype), (targets != NO_TARGET)[:, None].to(hidden.dtype)
-        size = trained_chunk_rows(*cast.shape, cast.dtype, cast.device)
+        size = trained_chunk_rows(len(cast), cast.shape[1], cast.dtype, cast.device)
         total, d_hidden = hidden.new_zeros(1, dtype=torch.float32), torch.empty_like(hidden)
         d_bias = None if bias is None else torch.zeros_like(bias)
         earlier = torch.zeros_like(weight) if len(hidden) > size else None  # The gradient of all chunks but the last
@@ -57,17 +57,17 @@ class _SummedLogProbs(torch.autograd.Function):
             if earlier is not None and rows.stop < len(hidden):
                 _add_gradient(earlier, logits, hidden[rows] * wanted[rows], torch.ones_like(total))
                 del logits  # Or it would still be held while the next chunk is made.
-        ctx.kept = weight, d_hidden.mul_(wanted), d_bias, earlier, (logits, hidden[rows] * wanted[rows])
+        ctx.kept = weight, d_hidden.mul_(wanted), d_bias, earlier, logits, hidden[rows] * wanted[rows]
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        weight, d_hidden, d_bias, earlier, last = ctx.kept
+        weight, d_hidden, d_bias, earlier, last_logits, last_hidden = ctx.kept
         del ctx.kept
         if direct := weight.is_leaf and weight.grad is not None:
             d_weight = weight.grad if earlier is None else weight.grad.addcmul_(earlier, d_total)
         else:
             d_weight = torch.zeros_like(weight) if earlier is None else earlier.mul_(d_total)
-        _add_gradient(d_weight, *last, d_total)
+        _add_gradient(d_weight, last_logits, last_hidden, d_total)
         d_bias = None if d_bias is None else d_bias.mul_(d_total)
         return d_hidden.mul_(d_total), None if direct else d_weight, None, d_bias, None, None

@@ -27,7 +27,11 @@ class _SlurmStep(SLURMEnvironment):
         """`Devices` took both from the step."""
 
 
-_ENVIRONMENTS = {None: LightningEnvironment, "torchrun": TorchElasticEnvironment, "srun": _SlurmStep}
+_ENVIRONMENTS: dict[str | None, Any] = {
+    None: LightningEnvironment,
+    "torchrun": TorchElasticEnvironment,
+    "srun": _SlurmStep,
+}
 
 
 class Ranks:

@@ -66,8 +66,8 @@ class Hardware:
         """The most that the ranks will find. Asking a GPU for its free memory would leave a CUDA context on it."""
         host = free_bytes(torch.device("cpu"), devices.count)
         used = used_bytes(torch.device("cpu")) if devices.type == "cpu" and devices.count == 1 else 0
-        limit = torch.cuda.get_device_properties(0).total_memory if devices.type == "cuda" else used + host
-        limit = min(limit, (memory_limit or math.inf) * GIB)
+        total = torch.cuda.get_device_properties(0).total_memory if devices.type == "cuda" else used + host
+        limit = min(total, (memory_limit or math.inf) * GIB)
         return replace(cls.described(devices, model, limit), used_bytes=used, host_bytes=host)
 
 

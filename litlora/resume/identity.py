@@ -82,7 +82,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any], names: Iterable[str]) -> 
 
 
 def _flat(options: FinetuneOptions) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in vars(options).items():
         if dataclasses.is_dataclass(value):
             flat |= {f"{name}.{key}": item for key, item in vars(value).items()}

@@ -93,7 +93,8 @@ class Progress:
 
     def seconds_by_activity(self) -> Seconds:
         columns = ("data_time", "compute_time", "wait_time", "val_time")
-        return Seconds(*(sum(row.get(column, 0.0) for row in self.history) for column in columns), self.save_seconds)
+        data, compute, waiting, validation = (sum(row.get(name, 0.0) for row in self.history) for name in columns)
+        return Seconds(data, compute, waiting, validation, self.save_seconds)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

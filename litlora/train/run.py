@@ -31,7 +31,8 @@ def run(job: Job, report: Report) -> Result:
     ranks = Ranks(job.devices)
     _require_same_job(job, ranks)
     # Under a launcher, only rank 0 has looked into out_dir.
-    job = replace(job, **ranks.gather({"out_dir": job.out_dir, "state": job.state, "foregone": job.foregone})[0])
+    out_dir, state, foregone = ranks.gather((job.out_dir, job.state, job.foregone))[0]
+    job = replace(job, out_dir=out_dir, state=state, foregone=foregone)
     if job.foregone is not None:
         return job.foregone_result()
     if job.state is not None:  # Left unset, it could come out differently on this machine.
