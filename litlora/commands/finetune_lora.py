@@ -119,4 +119,5 @@ def _anchored(data: DataOptions) -> DataOptions:
             return [anchor(item) for item in path]
         return os.path.abspath(path) if path and os.path.exists(path) else path
 
+    data = replace(data, url=None)  # Its file is here by now, and an address may hold a token.
     return replace(data, **{name: anchor(getattr(data, name)) for name in ("path", "val_path", "chat_template")})

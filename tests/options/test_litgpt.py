@@ -185,6 +185,12 @@ def test_alpaca_is_downloaded_once_to_where_litgpt_keeps_it(site, tied_llama):
     assert json.loads(Path("data/alpaca/alpaca_data_cleaned_archive.json").read_text()) == ROWS
 
 
+def test_a_download_address_is_written_nowhere(site, tied_llama):
+    data = {"path": "fetched.json", "url": f"{site}/rows.json?token=secret"}
+    result = litlora.finetune_lora(tied_llama, data=data, train={"max_steps": 1}, accelerator="cpu")
+    assert not any(b"token=secret" in path.read_bytes() for path in result.out_dir.rglob("*") if path.is_file())
+
+
 def test_a_download_can_only_be_saved_as_data(site, tied_llama):
     with pytest.raises(DataError, match="endings"):
         litlora.inspect_data(tied_llama, data={"path": "start.sh", "url": f"{site}/rows.json"})
