@@ -35,7 +35,7 @@ def main() -> None:
             "checkpoint_dir": tiny.write_checkpoint(folder / "model"),
             "data.path": tiny.write_rows(folder / "train.jsonl", 100),
         }
-        print("| Layout | Kills | That left half a checkpoint | Updates | Largest difference in the adapter |")
+        print("| Layout | Kills | With half a checkpoint on disk | Updates | Largest difference in the adapter |")
         print("|---|---|---|---|---|")
         for name, layouts, share, tolerance in SERIES:
             kills = round(share * arguments.kills)

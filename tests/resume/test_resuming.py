@@ -210,3 +210,19 @@ def test_old_checkpoints_go_and_the_best_stays(settings, folders, states, option
     litlora.finetune_lora(**options | settings | {"train.max_steps": 8}, out_dir=tmp_path)
     assert sorted(int(path.parent.name[5:]) for path in tmp_path.glob("step-*/adapter_config.json")) == list(folders)
     assert saved_steps(tmp_path) == states
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [
+        ("finetune_full", {}),
+        ("finetune_lora", {"lora_dora": True, "new_tokens": ["river"], "quantize": "int8"}),
+    ],
+)
+def test_whatever_is_trained_is_resumed(command, settings, options, tmp_path):
+    finetune = getattr(litlora, command)
+    options = {name: value for name, value in options.items() if not name.startswith("lora_")} | settings
+    expected = finetune(**options, out_dir=tmp_path / "whole")
+    finetune(**options | ONE_STEP, out_dir=tmp_path / "run")
+    result = finetune(**options, out_dir=tmp_path / "run")
+    assert (result.train_loss, result.val_loss) == (expected.train_loss, expected.val_loss)
