@@ -78,14 +78,14 @@ def _part(macro: str, *arguments: object) -> str:
 
 
 def _figures(summary: Summary) -> dict[str, str]:
-    plan, ranks = summary["plan"], summary["ranks"]
+    plan, ranks, validations = summary["plan"], summary["ranks"], summary["validations"]
     skipped = f" ({summary['skipped_steps']:,} skipped)" if summary["skipped_steps"] else ""
     ending = _ENDINGS[summary["ending"]].format(**summary)
     saved = {} if summary["ending"] in ("signal", "fault") else {"Saved in": str(summary["adapter_dir"])}
     return {
         "Updates": f"{summary['steps']:,}{skipped}{ending}",
         "Training loss": _first_to_last(summary["train_loss"]),
-        "Validation loss": _first_to_last([validation["loss"] for validation in summary["validations"]]),
+        "Validation loss": _first_to_last([v["loss"] for v in validations if v["rows"] == validations[-1]["rows"]]),
         "Tokens": f"{summary['tokens']:,}, of which {summary['trained_tokens']:,} trained",
         "Speed": f"{summary['tokens_per_second']:,.0f} tok/s for {summary['train_seconds']:,.1f} s",
         "Ranks": f"{len(ranks)}, wrap_policy {plan['wrap_policy']}, precision {plan['precision']}",
@@ -102,8 +102,11 @@ def _first_to_last(losses: Sequence[float]) -> str:
 def _loss(summary: Summary) -> Chart | None:
     losses, validations = summary["train_loss"], summary["validations"]
     train = Series("training", range(1, len(losses) + 1), losses)
-    val = Series("validation", [v["step"] for v in validations], [v["loss"] for v in validations], "dots")
-    return chart("Loss", "step", train, val, from_zero=False)
+    most = max((v["rows"] for v in validations), default=0)  # A loss over fewer rows has a level of its own.
+    groups = {"validation": [v for v in validations if v["rows"] == most]}
+    groups["validation, some rows"] = [v for v in validations if v["rows"] < most]
+    vals = [Series(name, [v["step"] for v in vs], [v["loss"] for v in vs], "dots") for name, vs in groups.items()]
+    return chart("Loss", "step", train, *vals, from_zero=False)
 
 
 def _describe_lengths(lengths: Mapping[str, NDArray[np.int64]]) -> dict[str, str]:

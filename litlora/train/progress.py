@@ -119,9 +119,11 @@ class Progress:
     def record_validation(self, loss: float, rows: int, seconds: float) -> None:
         perplexity = torch.tensor(loss).exp().item()
         self._add([{"step": self.step, "val_loss": loss, "val_ppl": perplexity, "val_rows": rows, "val_time": seconds}])
+        assert self._job.val is not None
+        part = f" | {rows:,} of {self._job.val.row_count:,} rows" if rows < self._job.val.row_count else ""
         self._report(
             f"Validation | step {self.step} | val loss: {loss:.3f} | val ppl: {perplexity:.3f} | "
-            f"val time: {seconds * 1e3:.2f} ms"
+            f"val time: {seconds * 1e3:.2f} ms{part}"
         )
 
     def read_losses(self) -> None:
