@@ -19,10 +19,11 @@ from litlora.checkpoint.folder import Checkpoint
 from litlora.data.examples import Examples
 from litlora.data.updates import updates
 from litlora.model import offload
+from litlora.model.gpt import GPT
 from litlora.ops import log_probs, packed_matmul
 from litlora.options.run import FinetuneOptions
-from litlora.parallel.devices import Devices
-from litlora.parallel.shards import allocate
+from litlora.parallel.devices import Devices, release_memory
+from litlora.parallel.shards import allocate, local
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.memory import CUBLAS_BYTES
 from litlora.planner.plan import Plan
@@ -43,6 +44,7 @@ class Outcome:
 def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outcome:
     """The largest pass of an update and its step, planned for CUDA. Without a GPU, fake tensors are counted."""
     devices, device = Devices("cuda", int(options.devices)), torch.device("cuda:0" if on_gpu else "cpu")
+    release_memory()  # What an earlier case left would count towards this one's peak.
     with contextlib.ExitStack() as stack:
         request = Request(options, Checkpoint.open(options.checkpoint_dir), examples)
         job: Any = SimpleNamespace(options=options, checkpoint=request.checkpoint, train=examples, request=request)
@@ -52,7 +54,7 @@ def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outc
         plan, ranks = planner.plan(), stack.enter_context(_lone_rank(devices.count, device))
         model = request.empty_model(precision)
         stack.enter_context(mock.patch.object(Request, "empty_model", return_value=model))
-        stack.enter_context(mock.patch.object(Trainer, "_load", lambda *_: on_gpu and allocate(model, device)))
+        stack.enter_context(mock.patch.object(Trainer, "_load", lambda *_: on_gpu and _fill_with_zeros(model, device)))
         counter = stack.enter_context(allocator_within(options.memory_limit, device) if on_gpu else _fake_gpu())
         if not on_gpu:
             _make_fake(model)
@@ -73,6 +75,13 @@ def _lone_rank(count: int, device: torch.device) -> Iterator[Any]:
         yield SimpleNamespace(fabric=fabric, count=count, index=0, device=device, mesh=lambda _: mesh, sum_=lambda x: x)
     finally:
         dist.destroy_process_group()
+
+
+def _fill_with_zeros(model: GPT, device: torch.device) -> None:
+    """Quantised weights hold indices into their tables, which stale memory would send out of bounds."""
+    allocate(model, device)
+    for tensor in (*model.parameters(), *model.buffers()):
+        local(tensor).zero_()
 
 
 def _make_fake(model: torch.nn.Module) -> None:

@@ -1,6 +1,8 @@
 """Replaying a token's pass as a CUDA graph. Run eagerly, it mostly waits for Python to launch its kernels."""
 
+import functools
 import warnings
+import weakref
 from dataclasses import replace
 
 from torch import Tensor
@@ -25,11 +27,13 @@ class GraphedModel(CachedModel):
         self._capacity = self._checked = 0
 
     def _step(self, batch: Batch) -> Tensor:
-        if not self._graphs_work:
+        if not self._graphs_work or self.model.norm.weight.is_meta:  # After `unload`, a replay would read freed memory.
             return super()._step(batch)
         batch = replace(batch, longest=self._layout.capacity)
         if self._graph is None or self._capacity != batch.longest:  # A cache that has grown is in new memory.
-            self._graph, self._capacity, self._checked = GraphedPass(self._record, self.device), batch.longest, 0
+            # In a cycle, the cache and the graph would stay on the GPU until the next garbage collection.
+            record = functools.partial(GraphedModel._record, weakref.proxy(self))
+            self._graph, self._capacity, self._checked = GraphedPass(record, self.device), batch.longest, 0
         if self._checked == _CHECKED_STEPS:
             self._graph(batch)
             return self._logits

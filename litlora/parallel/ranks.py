@@ -1,6 +1,7 @@
 """One rank's view of the run: its Fabric, and the ways in which ranks agree."""
 
 import os
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -10,10 +11,13 @@ from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnv
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from litlora.parallel.devices import Devices
 
 Value = TypeVar("Value")
+# `train.hang_timeout` says when a run hangs. NCCL would abort any rank that waited 10 minutes, even for a slow load.
+_PATIENCE = timedelta(days=7)
 
 
 class _SlurmStep(SLURMEnvironment):
@@ -54,14 +58,25 @@ class Ranks:
         )
         self.fabric.launch()
         self.index, self.device = self.fabric.global_rank, self.fabric.device
-        self._hosts = dist.new_group(backend="gloo") if self.count > 1 else None
+        if self.count > 1:
+            self._hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            _set_pg_timeout(_PATIENCE)
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
         """Neighbouring ranks share a copy of the model, so that a machine's gathers stay inside it."""
         if shard_ranks == self.count:
-            return self.fabric.strategy.device_mesh["data_parallel"]  # type: ignore[attr-defined]
-        shape = (self.count // shard_ranks, shard_ranks)
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=("copy", "shard"))
+            mesh = self.fabric.strategy.device_mesh["data_parallel"]  # type: ignore[attr-defined]
+        else:
+            shape = (self.count // shard_ranks, shard_ranks)
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("copy", "shard"))
+        for group in mesh.get_all_groups():
+            _set_pg_timeout(_PATIENCE, group)
+        return mesh
+
+    def connect(self) -> None:
+        """NCCL takes its buffers at the first exchange, which had better come before free memory is measured."""
+        self.sum_(torch.zeros(1, device=self.device))
+        self.wait_for_device()
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.count > 1:

@@ -1,6 +1,9 @@
 """Replaying a pass as a CUDA graph, which spares the host its thousands of kernel launches."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
@@ -37,7 +40,28 @@ class GraphedPass:
         # A compile would time kernels, and NCCL's watchdog thread polls events. By default either breaks a capture.
         with (
             torch.compiler.set_stance("eager_on_recompile"),
-            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+            _collector_paused(),
+            torch.cuda.graph(graph, self._pool, _capture_stream(self._device), capture_error_mode="thread_local"),
         ):
             self._run_pass(inputs)
+        # cuBLAS took its workspace from this pool. A graph of another pool would go on using it after this one is gone.
+        torch._C._cuda_clearCublasWorkspaces()
         return graph, inputs
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Torch's own stays on the device of the process's first capture."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """An old graph that is destroyed during a capture breaks it."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()

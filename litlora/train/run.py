@@ -63,6 +63,7 @@ def _require_same_job(job: Job, ranks: Ranks) -> None:
 
 
 def start(job: Job, ranks: Ranks, report: Report) -> Trainer:
+    ranks.connect()
     memory.reset_peak(ranks.device)
     memory.limit_kernel_caches()
     precision = job.options.precision or ranks.gather(native_precision(ranks.device))[0]

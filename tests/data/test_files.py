@@ -6,7 +6,6 @@ import io
 import json
 import sys
 
-import datasets
 import huggingface_hub
 import pandas
 import pytest
@@ -17,6 +16,8 @@ from litlora.data.python_rows import write_rows
 from litlora.data.rows import MAX_ROW_CHARACTERS
 from litlora.errors import DataError
 from tests.data.stand_ins import chat, prepared, samples, trained
+
+datasets = pytest.importorskip("datasets")
 
 ROWS = [
     {"question": 'Say "hi", then; stop', "answer": "café\nau lait"},

@@ -3,7 +3,6 @@
 import shutil
 from dataclasses import replace
 
-import gguf
 import pytest
 
 import litlora
@@ -12,6 +11,8 @@ from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.export.ollama import go_template, rewrites_prompts
 from tests import tiny
 from tests.export.adapters import write_random_adapter
+
+gguf = pytest.importorskip("gguf")
 
 
 def test_the_folder_holds_the_adapter_and_its_prompt_format_and_needs_no_weights(tied_llama, tmp_path):

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import weakref
 
@@ -153,6 +154,16 @@ def test_graphed_steps_equal_eager_ones(peft_adapters, replays, small_passes):  
     assert len(replays) == 2 and sum(replays) == 29  # One graph before the cache grew, and one after.
 
 
+def test_a_graphed_models_cache_goes_with_it(peft_adapters, replays, request):
+    graphed = GraphedModel(litlora.load(peft_adapters[0][0], **EXACT).model)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    together(graphed)
+    cache = weakref.ref(graphed._caches[0])
+    del graphed
+    assert replays and cache() is None
+
+
 def test_a_graph_that_differs_is_dropped(peft_adapters, replays, monkeypatch):
     monkeypatch.setattr("litlora.batch.Batch.refill", lambda self, source: None)
     llm = litlora.load(peft_adapters[0][0], **EXACT)
@@ -172,3 +183,14 @@ def test_a_gpu_writes_what_the_cpu_does(options, peft_adapters):
     folder = peft_adapters[1][0]
     on_gpu = litlora.load(folder, accelerator="cuda", precision="32-true", **options)
     assert together(on_gpu.cached()) == together(litlora.load(folder, **EXACT).cached())
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_an_earlier_one(peft_adapters):
+    llm = litlora.load(peft_adapters[1][0], accelerator="cuda", precision="32-true")
+    earlier, later = llm.cached(), llm.cached()
+    expected = together(earlier)
+    assert together(later) == expected
+    del earlier
+    torch.cuda.empty_cache()
+    assert together(later) == expected

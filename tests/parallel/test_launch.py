@@ -3,13 +3,17 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from litlora import DataError, TrainingError
+from litlora.parallel.devices import Devices
 from litlora.parallel.launch import launch
+from litlora.parallel.ranks import Ranks
 
 
 def rank_1_fails(how, report):
@@ -69,3 +73,14 @@ def test_ranks_end_when_their_caller_is_killed():
         pids = [int(caller.stdout.readline()) for _ in range(2)]
         caller.kill()
     assert_all_end(pids)
+
+
+def rank_1_is_late(job, report):
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))  # In place of NCCL's 10 minutes
+    ranks = Ranks(Devices("cpu", 2))
+    time.sleep(2 * ranks.index)
+    return ranks.sum_(torch.ones(1)).item()
+
+
+def test_the_backend_leaves_it_to_the_watchdog_to_say_what_a_hang_is():
+    assert launch(rank_1_is_late, None, 2, "cpu", print) == 2

@@ -2,10 +2,11 @@ import json
 import os
 from pathlib import Path
 
-import nbformat
-from nbclient import NotebookClient
+import pytest
 
 from tests import tiny
+
+nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 
 NOTEBOOK = Path(__file__).parents[2] / "tutorials" / "notebook.ipynb"
 
@@ -15,7 +16,7 @@ def test_the_tutorial_runs_on_two_ranks_and_shows_its_progress_in_place(tied_lla
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert tiny.SMOLLM2 in cells[0].source
     cells[0].source = cells[0].source.replace(tiny.SMOLLM2, str(tied_llama))
-    client = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}})
+    client = nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}})
     client.execute(env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert len(json.loads((tmp_path / "out/notebook/summary.json").read_text())["ranks"]) == 2
     assert (tmp_path / "out/notebook/report.html").read_text(encoding="utf-8").count("<h3>After</h3>") == 1
