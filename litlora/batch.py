@@ -45,11 +45,6 @@ class Batch:
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
 
     @classmethod
-    def continuing(cls, tokens: Sequence[int], past: int = 0) -> "Batch":
-        """One sequence, of which `past` tokens are in a cache, asking for the next token's logits."""
-        return cls.of_pieces([Piece(tokens, past, past + len(tokens))])
-
-    @classmethod
     def of_pieces(cls, pieces: Sequence[Piece]) -> "Batch":
         """Asks for the logits after each piece."""
         segments = tuple((len(piece.tokens), piece.past + len(piece.tokens)) for piece in pieces)

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from litlora.batch import Batch, Piece
 from litlora.checkpoint.folder import Checkpoint
 from litlora.data.batches import Packing
 from litlora.data.examples import Examples
 from litlora.model.config import Dtypes, LoRAConfig
-from litlora.parallel.shards import assign, initialise_adapters, load_frozen
+from litlora.parallel.shards import assign, initialise_adapters, load_frozen, whole
 
 CPU = torch.device("cpu")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_PARTS = frozenset({"query", "key", "value", "projection", "gate", "up", "down"})
+FACTS = {"ash?": "grey", "oak?": "brown bark"}
 TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -116,6 +118,15 @@ def one_batch(examples, dropout_seed=None, **packing):
     packer = Packing(10**6, **packing)
     ((entries,),) = packer.deal(examples, range(examples.row_count), 1)
     return packer.pack(examples, entries, dropout_seed), [entry.example for entry in entries]
+
+
+def prompt_batch(tokens):
+    """One sequence, asking for the next token's logits."""
+    return Batch.of_pieces([Piece(tokens, 0, len(tokens))])
+
+
+def trained_values(model):
+    return {name: whole(parameter).cpu() for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def load_model(folder, lora=LoRAConfig(), precision="32-true", matmul="exact", device=CPU, quantize=None):  # noqa: B008

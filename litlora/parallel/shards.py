@@ -118,8 +118,3 @@ def fill(tensor: Tensor, value: Tensor) -> None:
 def whole(tensor: Tensor) -> Tensor:
     """Every rank must call this."""
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def gather_adapters(model: GPT) -> dict[str, Tensor]:
-    """Whole adapters on the CPU, by parameter name. Every rank must call this."""
-    return {name: whole(parameter).cpu() for name, parameter in model.named_parameters() if parameter.requires_grad}

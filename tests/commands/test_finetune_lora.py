@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import litlora
-from litlora.batch import Batch
 from litlora.cli import main
 from tests import oracles, tiny
 from tests.runs import adapter_of
@@ -147,7 +146,7 @@ def assert_peft_reproduces(base, result, tolerance):
     tokens, ours = [5, 80, 13, 200, 41], litlora.load(result.adapter_dir, accelerator="cpu", precision="32-true")
     oracle = oracles.peft_model(base, result.adapter_dir)
     expected = oracle(torch.tensor([tokens])).logits[:, -1]
-    torch.testing.assert_close(ours.model(Batch.continuing(tokens)), expected, atol=tolerance, rtol=1e-5)
+    torch.testing.assert_close(ours.model(tiny.prompt_batch(tokens)), expected, atol=tolerance, rtol=1e-5)
     with oracle.disable_adapter():
         assert (oracle(torch.tensor([tokens])).logits[:, -1] - expected).abs().max() > 100 * tolerance
 

@@ -8,8 +8,8 @@ import litlora
 from litlora.cli import main
 from litlora.inference.prompts import encode
 from litlora.inference.source import ModelSource
-from tests.commands.conftest import FACTS
 from tests.data.stand_ins import chat
+from tests.tiny import FACTS
 
 
 def run(capsys, *arguments, status=0):

@@ -5,9 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import litlora
-from litlora.batch import Batch
 from tests import oracles, tiny
-from tests.commands.conftest import FACTS
+from tests.tiny import FACTS
 
 
 def test_a_model_says_what_it_learned_and_stops(overfitted, tied_llama):
@@ -44,7 +43,7 @@ def write_with_peft(base, folder, **settings):
 def test_an_adapter_that_peft_wrote(untied_qwen, tmp_path):
     expected = write_with_peft(untied_qwen, tmp_path)(torch.tensor([[9, 70, 3]])).logits[:, -1]
     ours = litlora.load(tmp_path, accelerator="cpu", precision="32-true").model
-    torch.testing.assert_close(ours(Batch.continuing([9, 70, 3])), expected)
+    torch.testing.assert_close(ours(tiny.prompt_batch([9, 70, 3])), expected)
 
 
 @pytest.mark.parametrize("feature", [{"modules_to_save": ["lm_head"]}, {"alpha_pattern": {"k_proj": 1}}])

@@ -7,7 +7,6 @@ from litlora.checkpoint.adapter import write_adapter
 from litlora.model.config import LoRAConfig
 from tests import tiny
 
-FACTS = {"ash?": "grey", "oak?": "brown bark"}
 TEXT = "river stone north"
 TOKENS = torch.tensor([[9, 70, 3, 200, 41, 41, 77, 5, 130, 18]])
 

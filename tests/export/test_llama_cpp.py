@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM
 import litlora
 from litlora.export.gguf_adapter import ARCHITECTURES
 from tests import oracles, tiny
-from tests.export.adapters import FACTS, TEXT, answer, logits, write_random_adapter
+from tests.export.adapters import TEXT, answer, logits, write_random_adapter
+from tests.tiny import FACTS
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", "absent"))
 pytestmark = pytest.mark.skipif(not (LLAMA_CPP / "source").exists(), reason="needs llama.cpp: see .ci/run")

@@ -15,9 +15,10 @@ from litlora.export.changes import Changes
 from litlora.export.merge import round_without_bias
 from litlora.families import FAMILIES
 from tests import oracles, tiny
-from tests.export.adapters import FACTS, answer, logits, write_random_adapter
+from tests.export.adapters import answer, logits, write_random_adapter
 from tests.families.variants import spell_as_transformers_4, write_variant
 from tests.quant import folders
+from tests.tiny import FACTS
 
 NEW_TOKENS = ["river", "stone", "north", "sun", "Say it", "again", ": "]  # Two more than the embedding has room for
 

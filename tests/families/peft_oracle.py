@@ -5,12 +5,11 @@ import warnings
 import torch
 
 from litlora.checkpoint.adapter import to_peft, write_adapter
-from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
 
 
 def exported_to_peft(model, checkpoint, folder):
-    write_adapter(folder, model, checkpoint, gather_adapters(model))
+    write_adapter(folder, model, checkpoint, tiny.trained_values(model))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         return oracles.peft_model(checkpoint.source.folder, folder)

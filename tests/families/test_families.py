@@ -12,7 +12,7 @@ from litlora.families import FAMILIES
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.parallel.launch import launch
 from litlora.parallel.placement import Placement
-from litlora.parallel.shards import assign, gather_adapters, load_frozen, whole
+from litlora.parallel.shards import assign, load_frozen, whole
 from litlora.parallel.wrap import shard
 from tests import oracles, tiny
 from tests.families.peft_oracle import assert_gradients_equal, exported_to_peft
@@ -42,7 +42,7 @@ def sharded_outcomes(cases, report):
         model = checkpoint.empty_model(EVERYTHING, Dtypes())
         shard(model, mesh, Placement(policy, 2))
         load_frozen(model, checkpoint, tiny.CPU)
-        assign(model, gather_adapters(unsharded))
+        assign(model, tiny.trained_values(unsharded))
         outcomes[name] = outcome(model)
     return pickle.dumps(outcomes)  # A connection would send tensors as handles to this process's memory.
 

@@ -10,7 +10,7 @@ from litlora import CheckpointError, OptionError
 from litlora.checkpoint.adapter import StoredAdapter, to_peft, write_adapter
 from litlora.checkpoint.folder import Checkpoint
 from litlora.model.config import Dtypes, LoRAConfig
-from litlora.parallel.shards import assign, gather_adapters, load_frozen
+from litlora.parallel.shards import assign, load_frozen
 from tests import oracles, tiny
 from tests.quant.folders import write_dense_twin
 
@@ -85,7 +85,7 @@ def test_peft_reads_what_we_write(name, lora, quantize, folders, tmp_path):
             parameter.data.normal_(0, 0.2)
         elif key.endswith("magnitude"):
             parameter.data *= 0.5 + torch.rand_like(parameter)
-    write_adapter(tmp_path, model, checkpoint, gather_adapters(model))
+    write_adapter(tmp_path, model, checkpoint, tiny.trained_values(model))
     base = resized(write_dense_twin(folders[name], tmp_path / "dense", quantize), lora.tokens)
     peft = PeftModel.from_pretrained(base, tmp_path, is_trainable=True).eval()
     ours, theirs = assert_same_as_peft(model, checkpoint, peft)
@@ -93,7 +93,7 @@ def test_peft_reads_what_we_write(name, lora, quantize, folders, tmp_path):
     for key in ours:
         assert tiny.relative_error({key: ours[key]}, {key: theirs[key]}) < 2e-4, key
     stored = StoredAdapter.open(tmp_path).values(model, checkpoint)
-    torch.testing.assert_close(stored, gather_adapters(model), atol=0, rtol=0)
+    torch.testing.assert_close(stored, tiny.trained_values(model), atol=0, rtol=0)
 
 
 def saved_by_peft(base, folder, **settings):

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from litlora.batch import Batch
 from litlora.families import FAMILIES
 from litlora.model.cached import CachedModel
 from litlora.model.generate import continue_tokens, generate
@@ -59,7 +58,7 @@ def test_a_beginning_is_reused_unless_its_keys_would_differ(variant, computed, t
     model, _ = tiny.load_model(write_variant(variant, tmp_path))
     text = list(range(40))
     prompts = [text[:10], text[:8] + [99] * 12, text[:8], text[:35], text]
-    expected, counts = [model(Batch.continuing(prompt)) for prompt in prompts], []
+    expected, counts = [model(tiny.prompt_batch(prompt)) for prompt in prompts], []
     model.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0].tokens)))
     cached = CachedModel(model)
     torch.testing.assert_close([cached.read([prompt]) for prompt in prompts], expected, atol=2e-5, rtol=0)

@@ -6,7 +6,6 @@ from litlora.model.compiling import compile_blocks, compile_glue
 from litlora.model.config import LoRAConfig
 from litlora.model.savers import Savers, Saving
 from litlora.ops import adapted_matmul
-from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
 
 EVERYTHING = LoRAConfig(tiny.BLOCK_PARTS | {"head"}, rank=3, alpha=5)
@@ -23,7 +22,7 @@ ADAPTERS = {
 def test_loss_and_gradients_equal_peft(base, adapters, request, tmp_path):
     folder, examples = request.getfixturevalue(base), tiny.random_examples()
     model, checkpoint = tiny.load_model(folder, ADAPTERS[adapters])
-    write_adapter(tmp_path, model, checkpoint, gather_adapters(model))
+    write_adapter(tmp_path, model, checkpoint, tiny.trained_values(model))
     oracle = oracles.peft_model(folder, tmp_path)
     expected = oracles.loss(oracle, examples, range(examples.row_count), "sum")
     expected.backward()
@@ -38,7 +37,7 @@ def test_dropout_equals_peft_given_the_same_masks(tied_llama, tmp_path):
     from litlora.ops.dropout import keyed_dropout
 
     model, checkpoint = tiny.load_model(tied_llama, LoRAConfig(EVERYTHING.parts, rank=3, alpha=5, dropout=0.25))
-    write_adapter(tmp_path, model, checkpoint, gather_adapters(model))
+    write_adapter(tmp_path, model, checkpoint, tiny.trained_values(model))
     examples = tiny.random_examples([17])
     batch, _ = tiny.one_batch(examples, dropout_seed=(0, 1))
     token_keys = torch.cat([batch.dropout_keys, torch.tensor([0])])  # We leave out the last token, which has no target.

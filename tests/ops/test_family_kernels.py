@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from litlora.batch import Batch
+from tests import tiny
 from tests.ops.test_kernels import compile_for  # noqa: F401
 
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -25,7 +25,7 @@ def test_capped_attention_compiles_within_shared_memory(compile_for, capability,
 
     kernels = compile_for(capability)
     qkv = [torch.empty(8, heads, head_size, dtype=torch.bfloat16, requires_grad=True) for heads in (8, 4, 4)]
-    y = capped_attention(*qkv, Batch.continuing(range(8)), 4096, 1 / 16, 50.0)
+    y = capped_attention(*qkv, tiny.prompt_batch(range(8)), 4096, 1 / 16, 50.0)
     torch.autograd.grad(y, qkv, torch.empty_like(y))
     assert len(kernels) == 3 and max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[capability]
 

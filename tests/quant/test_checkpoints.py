@@ -14,7 +14,6 @@ from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.storage import packable_layers
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.options.parsing import parse_options
-from litlora.parallel.shards import gather_adapters
 from tests import oracles, tiny
 from tests.quant.cases import BNB
 from tests.quant.folders import PACKABLE, write_dense_twin, write_variant
@@ -30,7 +29,7 @@ def layouts(checkpoint):
 
 def assert_equals_peft(folder, quantize, tmp_path):
     model, checkpoint = tiny.load_model(folder, LORA, quantize=quantize)
-    write_adapter(tmp_path, model, checkpoint, gather_adapters(model))
+    write_adapter(tmp_path, model, checkpoint, tiny.trained_values(model))
     peft = oracles.peft_model(write_dense_twin(folder, tmp_path / "dense", quantize), tmp_path)
     examples = tiny.random_examples()
     batch, order = tiny.one_batch(examples)
