@@ -75,7 +75,8 @@ def run_case(case: Case, on_gpu: bool) -> Outcome:
         write_json(Path(folder, "config.json"), config_of(case.model) | case.config)
         given = {"optimize": "memory", "train.global_batch_size": len(lengths), "compile": False} | case.options
         options = parse_options(folder, None, given | {"cuda_graphs": False})[0]
-        return simulate(options, Examples(tokens, trained, bounds, np.arange(len(bounds))), on_gpu)
+        examples = Examples(tokens, trained, bounds, np.arange(len(bounds)), np.ones(len(lengths), np.int64))
+        return simulate(options, examples, on_gpu)
 
 
 def table_row(name: str, case: Case, outcome: Outcome) -> str:

@@ -99,7 +99,8 @@ def write_rows(path, count, seed=0):
 def as_examples(sequences, prompt_lengths=None):
     trained = [np.arange(len(s)) >= n for s, n in zip(sequences, prompt_lengths or [1] * len(sequences), strict=True)]
     bounds = np.cumsum([0, *map(len, sequences)])
-    return Examples(np.concatenate(sequences).astype(np.int32), np.concatenate(trained), bounds, np.arange(len(bounds)))
+    tokens, starts = np.concatenate(sequences).astype(np.int32), np.array([mask.argmax() for mask in trained])
+    return Examples(tokens, np.concatenate(trained), bounds, np.arange(len(bounds)), starts)
 
 
 def random_examples(lengths=(41, 5, 23, 30, 30), shared=12, seed=0):

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+_OPENING_TOKENS = 48  # The prompt of an example that has no answer
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -18,12 +20,16 @@ class Examples:
     trained: NDArray[np.bool_]  # Per token: is it a target? Never the first of an example, which nothing predicts.
     example_bounds: NDArray[np.int64]  # Example i is tokens[example_bounds[i] : example_bounds[i + 1]].
     row_bounds: NDArray[np.int64]  # Row j is the examples row_bounds[j] to row_bounds[j + 1] - 1.
+    answer_starts: NDArray[
+        np.int64
+    ]  # Per example: its first answer's position, trained prompt or not. Plain text has 1.
 
     @classmethod
     def blank(cls, count: int, length: int) -> "Examples":
         """Stand-ins to plan with, which take no memory."""
         rows, total = np.arange(count + 1), count * length
-        return cls(np.broadcast_to(np.int32(0), total), np.broadcast_to(True, total), rows * length, rows)
+        tokens, trained = np.broadcast_to(np.int32(0), total), np.broadcast_to(True, total)
+        return cls(tokens, trained, rows * length, rows, np.ones(count, np.int64))
 
     @property
     def row_count(self) -> int:
@@ -35,6 +41,11 @@ class Examples:
 
     def span(self, example: int) -> slice:
         return slice(self.example_bounds[example], self.example_bounds[example + 1])
+
+    def prompt(self, example: int) -> list[int]:
+        """The tokens that a sample answer continues."""
+        tokens, start = self.tokens[self.span(example)], self.answer_starts[example]
+        return tokens[: start if 1 < start < len(tokens) else min(len(tokens) // 2, _OPENING_TOKENS)].tolist()
 
     def of_rows(self, rows: NDArray[np.int64]) -> list[int]:
         return [example for row in rows for example in range(self.row_bounds[row], self.row_bounds[row + 1])]

@@ -19,6 +19,7 @@ PIECE_CHARACTERS = 250_000
 class Sample(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # In characters.
+    answer_start: int = 0  # Of the first answer, also where the prompt is trained.
 
 
 class Rendered(NamedTuple):
@@ -55,7 +56,9 @@ class Renderer:
         if not document.answer_start:
             return Rendered([Sample(piece, [(0, len(piece))]) for piece in _pieces(text)], None, opening=opening)
         spans = [(document.answer_start, len(text if eos else text.rstrip()))]
-        return Rendered([Sample(self._clip(text), spans)], text[: document.answer_start], opening=opening)
+        return Rendered(
+            [Sample(self._clip(text), spans, document.answer_start)], text[: document.answer_start], opening=opening
+        )
 
     def _conversation(self, conversation: Conversation) -> Rendered:
         messages, tools, answers = conversation
@@ -64,7 +67,10 @@ class Renderer:
         reached = answers[: sum(len(sample.spans) for sample in samples)]
         if reached:
             self._check_nothing_dropped(Conversation(messages[: reached[-1] + 1], tools, reached))
-        samples = [Sample(self._clip(text), spans if self.mask_prompt else [(0, len(text))]) for text, spans in samples]
+        samples = [
+            Sample(self._clip(text), spans if self.mask_prompt else [(0, len(text))], spans[0][0])
+            for text, spans, _ in samples
+        ]
         prompt = "\0".join([message["content"].strip() for message in messages[: answers[0]]])
         return Rendered(samples, prompt, whole=reached == answers)
 

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,12 @@ from numpy.typing import NDArray
 from litlora.data.examples import Examples
 
 Ranges = list[tuple[int, int]]  # The trained tokens of an example, each range from its start up to its end.
+
+
+class Example(NamedTuple):
+    ids: list[int]
+    ranges: Ranges
+    answer_start: int = 1
 
 
 def digest(content: bytes) -> int:
@@ -33,7 +40,8 @@ class TracedExamples:
     def _select(self, rows: NDArray[np.bool_], in_place: bool) -> "TracedExamples":
         source = self.examples
         counts = np.diff(source.row_bounds)
-        example_bounds = _bounds(source.lengths[np.repeat(rows, counts)])
+        kept = np.repeat(rows, counts)
+        example_bounds = _bounds(source.lengths[kept])
         size = example_bounds[-1]
         tokens = source.tokens[:size] if in_place else np.empty(size, np.int32)
         trained = source.trained[:size] if in_place else np.empty(size, np.bool_)
@@ -43,7 +51,7 @@ class TracedExamples:
             tokens[filled : filled + end - start] = source.tokens[start:end]
             trained[filled : filled + end - start] = source.trained[start:end]
             filled += end - start
-        examples = Examples(tokens, trained, example_bounds, _bounds(counts[rows]))
+        examples = Examples(tokens, trained, example_bounds, _bounds(counts[rows]), source.answer_starts[kept])
         return TracedExamples(examples, self.row_numbers[rows], self.prompts[rows])
 
 
@@ -55,15 +63,16 @@ class ExampleStore:
     def __init__(self) -> None:
         self._tokens, self._trained = array("i"), bytearray()
         self._example_bounds, self._row_bounds = array("q", [0]), array("q", [0])
-        self._row_numbers, self._prompts = array("q"), array("q")
+        self._row_numbers, self._prompts, self._answer_starts = array("q"), array("q"), array("q")
 
-    def add_row(self, number: int, prompt: int, examples: Sequence[tuple[list[int], Ranges]]) -> None:
-        for ids, ranges in examples:
+    def add_row(self, number: int, prompt: int, examples: Sequence[Example]) -> None:
+        for ids, ranges, answer_start in examples:
             mask = bytearray(len(ids))
             for start, end in ranges:
                 mask[start:end] = b"\1" * (end - start)
             self._tokens.fromlist(ids)
             self._trained += mask
+            self._answer_starts.append(answer_start)
             self._example_bounds.append(len(self._tokens))
         self._row_bounds.append(len(self._example_bounds) - 1)
         self._row_numbers.append(number)
@@ -75,5 +84,6 @@ class ExampleStore:
             np.frombuffer(self._trained, np.bool_),
             np.asarray(self._example_bounds),
             np.asarray(self._row_bounds),
+            np.asarray(self._answer_starts),
         )
         return TracedExamples(examples, np.asarray(self._row_numbers), np.asarray(self._prompts))

@@ -11,7 +11,7 @@ from tokenizers import Encoding
 from litlora.checkpoint.tokenizer import Tokenizer
 from litlora.data.ledger import Ledger
 from litlora.data.samples import MAX_MESSAGES, Rendered, Sample
-from litlora.data.store import ExampleStore, Ranges, TracedExamples, digest
+from litlora.data.store import Example, ExampleStore, TracedExamples, digest
 
 BATCH_CHARACTERS = 250_000
 _START, _END = itemgetter(0), itemgetter(1)
@@ -30,20 +30,20 @@ def tokenize(
             windows = list(_windows(ids, bos, max_length))
             # Each window counts as a row, or a book would be a single update.
             for window in windows:
-                store.add_row(number, digest(array("i", window[0]).tobytes()), [window])
+                store.add_row(number, digest(array("i", window.ids).tobytes()), [window])
             if len(windows) > 1:
                 ledger.remarks[f"the text is longer than {limit} and continues in further windows"].append(number)
             if not windows:
                 ledger.skipped["the text is a single token"].append(number)
             continue
         masked = [_mask(sample, encoding, opening) for sample, encoding in zip(samples, encodings, strict=True)]
-        fitted = [example for ids, ranges in masked if (example := _fit(ids, ranges, max_length))]
+        fitted = [example for uncut in masked if (example := _fit(uncut, max_length))]
         if not fitted:
             too_long = f"the prompt leaves no room for an answer in {limit}"
             ledger.skipped[too_long if samples else f"no answer in the first {MAX_MESSAGES} turns"].append(number)
             continue
         store.add_row(number, digest(prompt.encode()), fitted)
-        lost = [start for _, ranges in masked for start, end in ranges if end > max_length]
+        lost = [start for example in masked for start, end in example.ranges if end > max_length]
         if lost and min(lost) < max_length:
             ledger.remarks[f"an answer is cut at {limit} and gets no stop token"].append(number)
         elif lost or not whole:
@@ -82,7 +82,7 @@ def _batches(rows: Iterable[tuple[int, Rendered]]) -> Iterator[_Batch]:
     yield batch
 
 
-def _mask(sample: Sample, encoding: Encoding, opening: tuple[int, ...]) -> tuple[list[int], Ranges]:
+def _mask(sample: Sample, encoding: Encoding, opening: tuple[int, ...]) -> Example:
     """Every token that overlaps a span is trained, except an example's first, which nothing predicts."""
     ids, offsets = encoding.ids, encoding.offsets
     if opening:
@@ -91,21 +91,22 @@ def _mask(sample: Sample, encoding: Encoding, opening: tuple[int, ...]) -> tuple
         (bisect_right(offsets, start, lo=1, key=_END), bisect_left(offsets, end, key=_START))
         for start, end in sample.spans
     ]
-    return ids, ranges
+    return Example(ids, ranges, bisect_right(offsets, sample.answer_start, lo=1, key=_END))
 
 
-def _fit(ids: list[int], ranges: Ranges, max_length: int) -> tuple[list[int], Ranges] | None:
+def _fit(example: Example, max_length: int) -> Example | None:
+    ids, ranges, answer_start = example
     ranges = [(start, min(end, max_length)) for start, end in ranges if start < min(end, max_length)]
     if not ranges:
         return None
-    return ids if len(ids) <= max_length else ids[: ranges[-1][1]], ranges
+    return Example(ids if len(ids) <= max_length else ids[: ranges[-1][1]], ranges, answer_start)
 
 
-def _windows(ids: list[int], bos: list[int], max_length: int) -> Iterator[tuple[list[int], Ranges]]:
+def _windows(ids: list[int], bos: list[int], max_length: int) -> Iterator[Example]:
     """A later window opens with BOS and the last token of the one before, so that every token is trained once."""
     start, context = 1, ids[:1]
     while start < len(ids):
         context = context[-(max_length - 1) :]
         stop = min(len(ids), start + max_length - len(context))
-        yield context + ids[start:stop], [(len(context), len(context) + stop - start)]
+        yield Example(context + ids[start:stop], [(len(context), len(context) + stop - start)])
         start, context = stop, [*bos, ids[stop - 1]]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from litlora.data.batches import Packing
 from litlora.data.examples import Examples
-from litlora.data.store import ExampleStore
+from litlora.data.store import Example, ExampleStore
 from litlora.model.cached import PASS_TOKENS
 from litlora.model.gpt import GPT
 
@@ -18,7 +18,7 @@ def endings(sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> Exampl
     """Examples in which the last `counts` tokens of each sequence are the ones to predict."""
     store = ExampleStore()
     for sequence, count in zip(sequences, counts, strict=True):
-        store.add_row(0, 0, [(list(sequence), [(len(sequence) - count, len(sequence))])])
+        store.add_row(0, 0, [Example(list(sequence), [(len(sequence) - count, len(sequence))])])
     return store.finish().examples
 
 

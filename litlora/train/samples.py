@@ -16,7 +16,6 @@ from litlora.train.trainer import Trainer
 _LEAST_TOKENS, _MOST_TOKENS = 8, 96
 _CANDIDATES = 200
 _PROMPT_TOKENS = 1024  # Of all samples together, which bounds the cache's memory
-_OPENING_TOKENS = 48  # The prompt of an example that is trained from its beginning
 _EXPECTED_TOKENS = 256
 
 
@@ -72,7 +71,7 @@ def _choose(examples: Examples, count: int) -> list[tuple[list[int], list[int]]]
         if len(chosen) == count:
             break
         tokens, trained = examples.tokens[examples.span(example)], examples.trained[examples.span(example)]
-        start = int(trained.argmax()) if not trained[1] else max(1, min(len(tokens) // 2, _OPENING_TOKENS))
+        start = len(examples.prompt(example))
         if start + sum(map(len, chosen)) <= _PROMPT_TOKENS:
             end = start + int(np.append(trained[start:], False).argmin())
             chosen.setdefault(tuple(tokens[:start].tolist()), tokens[start:end][:_EXPECTED_TOKENS].tolist())

@@ -92,8 +92,7 @@ class Validator:
     def _sample(self, examples: Examples) -> str:
         job, choice = self._trainer.job, self._options.evaluate_example
         drawn = int(np.random.default_rng([job.options.seed, self._progress.step]).integers(len(examples.lengths)))
-        span = examples.span(choice if isinstance(choice, int) else 0 if choice == "first" else drawn)
-        prompt = examples.tokens[span][: examples.trained[span].argmax()].tolist()
+        prompt = examples.prompt(choice if isinstance(choice, int) else 0 if choice == "first" else drawn)
         (answer,) = self._trainer.answers([prompt], self._options.max_new_tokens)
         # As literals, so that control characters in the data reach the terminal as text.
         return f"Prompt: {job.tokenizer.decode(prompt)!r}\nAnswer: {job.tokenizer.decode(answer)!r}"

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -60,3 +62,11 @@ def test_patience_needs_validation_data(small_run, tmp_path):
     options = small_run | {"data.val_path": None, "data.val_split_fraction": 0, "eval.patience": 1}
     with pytest.raises(litlora.OptionError, match="no validation data"):
         litlora.finetune_lora(**options, out_dir=tmp_path)
+
+
+def test_samples_answer_the_whole_prompt_also_when_it_is_trained(small_run, tmp_path, capsys):
+    options = small_run | {"data.val_path": None, "data.val_split_fraction": 0.05, "data.mask_prompt": False}
+    result = litlora.finetune_lora(**options, train={"max_steps": 1}, eval={"max_new_tokens": 1}, out_dir=tmp_path)
+    (sample,) = json.loads((result.out_dir / "logs" / "samples.json").read_text())["samples"]
+    assert sample["prompt"].endswith("<|start|>assistant\n")
+    assert f"Prompt: {sample['prompt']!r}" in capsys.readouterr().out
