@@ -13,6 +13,7 @@ import torch.distributed as dist
 from lightning.fabric import Fabric
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import embedding
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from litlora.checkpoint.folder import Checkpoint
@@ -137,6 +138,9 @@ def _fake_gpu() -> Iterator[LiveBytes]:
         mock.patch("litlora.ops.attention.has_flash_attention", return_value=True),
         mock.patch.object(log_probs, "_CPU_CHUNK_BYTES", log_probs._GPU_CHUNK_BYTES),
         mock.patch.object(log_probs, "softmax_gradient_", lambda logits, *_: logits[:, 0].float()),
+        mock.patch("litlora.ops.summed_log_probs.softmax_gradient_", lambda logits, *_: logits[:, 0].float()),
+        mock.patch("litlora.ops.summed_log_probs._CPU_TILE_ROWS", 2**30),
+        mock.patch("torch.nn.functional.embedding", lambda *given, sparse=False: embedding(*given)),
         mock.patch("torch.nn.functional.rms_norm", lambda x, *_: FusedNorm.apply(x)),
         FakeTensorMode(allow_non_fake_inputs=True),
         counter,
