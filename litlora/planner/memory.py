@@ -165,14 +165,15 @@ class MemoryModel:
         unit, head = max(gathered(u) for block in model.blocks for u in placement.units(block)), gathered(model.head)
         root = gathered(model) - sum(blocks) - (0 if model.embedding is None else gathered(model.embedding) + head)
         head = 0 if model.embedding is None else head
-        if model.head.weight.requires_grad and model.head.weight in sharded:  # Its whole gradient, and the copy sent
-            root += 2 * model.head.weight.nbytes
+        # A trained head's whole gradient. A tied one's waits for the embedding's, and an untied one's is sent at once.
+        table = model.head.weight.nbytes if model.head.weight.requires_grad and model.head.weight in sharded else 0
+        root, leaving = (root + table, 0) if model.embedding is None else (root, table)
         lent = sum(layer.weight.nbytes for layer in linear_layers(model.blocks[0])) if streamed else 0
         trained = {p for p in parameters if p.requires_grad}
         trained_bytes = sum(p.nbytes for p in trained)
         sent = max(sum(p.nbytes for p in trained & sharded & set(block.parameters())) for block in model.blocks)
         # A block's own gradient and the previous block's sent copy, less the float32 gradient that the trace counts
-        gradients = sent / 2 if halved else sent
+        gradients = (sent / 2 if halved else sent) + max(0, leaving - sent)
         ahead, by_layer = (0 if placement.frugal else unit), placement.wrap_policy == "frozen_linear"
         recomputed = (2 * unit if by_layer else unit) if placement.frugal else max(blocks) + unit
         copies = self._hardware.ranks // ranks
@@ -188,8 +189,8 @@ class MemoryModel:
             forward=max(unit + 2 * ahead, lent),
             backward=unit + ahead + gradients,
             recomputing=max(lent, recomputed) + gradients,
-            arriving=max(2 * unit + sent, ahead + gradients + sent * (1 + 1 / ranks), 2 * head, root),
-            head=head if placement.frugal else head + max(head, unit),
+            arriving=max(2 * unit + sent, ahead + gradients + sent * (1 + 1 / ranks), 2 * head, root, 2 * table + sent),
+            head=max(head if placement.frugal else head + max(head, unit), head + ahead + leaving),
             exchanged_per_pass=(gathered(model) + sum(blocks[model.lora.backward_from :])) * (1 - 1 / ranks) + reduced,
             exchanged_per_update=summed,
         )

@@ -22,6 +22,9 @@ CASES = {
     "every weight, sharded": Case(
         MISTRAL, (1024,), FAST | {"method": "full", "devices": 4, "wrap_policy": "block"}, config=SHALLOW
     ),
+    "every weight, tied and sharded": Case(
+        LLAMA_1B, (1024,), FAST | {"method": "full", "devices": 4, "wrap_policy": "block"}, config=SHALLOW
+    ),
 }
 
 
