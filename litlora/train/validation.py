@@ -20,6 +20,7 @@ _VALIDATIONS = 10
 # It is counted in tokens and not in seconds, so that every machine validates on the same rows.
 _TOKEN_SHARE = 0.2
 _LEAST_TOKENS = 512  # Fewer would say little, and save no time.
+_SMALL_SET_TOKENS = 8192  # It is read whole at the start in any case, so that before and after can be compared.
 _MOST_BATCHES = 100
 _PASSES_PER_PART = 8  # Between two looks at the signals and the progress bar
 
@@ -82,7 +83,7 @@ class Validator:
                 beat()
         finally:
             self._report(Working("Validating", rows, rows, "row"))
-        return total / targets
+        return float(total / targets)
 
     def _parts(self, rows: int) -> Iterator[slice]:
         tokens = _PASSES_PER_PART * self._trainer.plan.micro_batch_tokens * self._trainer.ranks.count
@@ -109,7 +110,7 @@ def rows_to_read(sizes: np.ndarray, trained_tokens: float, between: int, options
         return len(sizes), min(len(sizes), settings.max_iters * batch)
     budget = _TOKEN_SHARE * trained_tokens
     spare = max(budget - whole * settings.final_validation, budget / 4)  # The last reads all, whatever it costs.
-    first_is_whole = whole <= spare / 2 or not settings.initial_validation
+    first_is_whole = whole <= max(spare / 2, _SMALL_SET_TOKENS) or not settings.initial_validation
     each = (spare - whole * settings.initial_validation) / max(1, between) if first_is_whole else spare / (between + 1)
     fitting = int(np.searchsorted(np.cumsum(sizes), max(each, _LEAST_TOKENS), side="right"))
     rows = max(1, min(fitting, _MOST_BATCHES * batch))
