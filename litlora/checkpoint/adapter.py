@@ -13,7 +13,7 @@ from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint, begins_wit
 from litlora.checkpoint.new_tokens import starting_rows
 from litlora.checkpoint.peft_import import AdapterTensor, doubles_only_gate_up, in_our_names
 from litlora.checkpoint.peft_names import PREFIX, TOKEN_ROWS, layer_tensors, peft_tensors, token_modules
-from litlora.checkpoint.peft_targets import target_settings
+from litlora.checkpoint.peft_targets import adapts_experts, target_settings
 from litlora.checkpoint.weights import list_tensors
 from litlora.errors import CheckpointError
 from litlora.model.config import Dtypes, LoRAConfig
@@ -37,6 +37,9 @@ def to_peft(model: GPT, checkpoint: Checkpoint, values: Mapping[str, Tensor]) ->
 def write_adapter(folder: Path, model: GPT, checkpoint: Checkpoint, values: Mapping[str, Tensor]) -> None:
     save_file(to_peft(model, checkpoint, values), folder / WEIGHTS_FILE, metadata={"format": "pt"})
     lora = model.lora
+    if lora.rank_stabilised and adapts_experts(model):
+        # PEFT joins an expert's gate and up adapters and doubles rank and alpha, which keeps only plain LoRA's scale.
+        lora = replace(lora, alpha=lora.scale * lora.rank, rank_stabilised=False)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

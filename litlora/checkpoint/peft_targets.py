@@ -19,7 +19,7 @@ def target_settings(model: GPT, checkpoint: Checkpoint) -> dict[str, Any]:
         if isinstance(layer, LoRALinear)
         for part in layer.parts.keys() - layer.adapted.keys()
     }
-    has_experts = any(isinstance(layer, ExpertLinear) for layer in adapted.values())
+    has_experts = adapts_experts(model)
     # A vision tower uses the same words, and PEFT adapts the experts of all blocks whatever `layers_to_transform` says.
     whole_paths = words & others or checkpoint.family.section or (has_experts and lora.first_layer)
     by_layer = not whole_paths and 0 < lora.first_layer < layers
@@ -29,6 +29,10 @@ def target_settings(model: GPT, checkpoint: Checkpoint) -> dict[str, Any]:
         "fan_in_fan_out": checkpoint.family.transposed and checkpoint.scheme is None,
         "lora_dropout": 0.0 if has_experts else lora.dropout,  # PEFT refuses to load experts' adapters with any.
     }
+
+
+def adapts_experts(model: GPT) -> bool:
+    return any(isinstance(layer, ExpertLinear) for layer in model.adapted_layers().values())
 
 
 def _last_word(path: str) -> str:

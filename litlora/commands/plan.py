@@ -75,6 +75,7 @@ def _hardware(request: Request, devices: Devices) -> tuple[Precision, Hardware]:
             return precision, hardware
     if limit is None:
         raise OptionError(f"This machine has no {devices.type} device. Give the GiB that one has with --memory_limit.")
+    require_abilities(options, precision, device, present=False)
     return precision, Hardware.described(devices, model, limit * GIB)
 
 

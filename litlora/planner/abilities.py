@@ -28,16 +28,21 @@ def can_compile(device: torch.device) -> bool:
     return device.type == "cuda" and triton_works()
 
 
-def require_abilities(options: FinetuneOptions, precision: Precision, device: torch.device) -> None:
-    if options.compile is True and not can_compile(device):
+def require_abilities(
+    options: FinetuneOptions, precision: Precision, device: torch.device, present: bool = True
+) -> None:
+    """A device that is not `present` is taken to be a recent one of its type."""
+    if options.compile is True and not (can_compile(device) if present else device.type != "mps"):
         raise OptionError(f"compile needs a C++ compiler on a CPU, or on a CUDA GPU {TRITON_NEEDS}. Set it to auto.")
     if device.type == "cpu":  # It runs any dtype, and the reference of the 8-bit arithmetic, if slowly.
         return
-    if precision.startswith("bf16") and native_precision(device) != "bf16-true":
+    if present and precision.startswith("bf16") and native_precision(device) != "bf16-true":
         raise OptionError(f"precision is {precision}, but this GPU has no bfloat16. Use 16-mixed, or leave it unset.")
     if options.matmul != "exact":
         needed = {"int8": (8, 0), "fp8": (8, 9)}[options.matmul]
-        capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= needed and triton_works()
+        capable = device.type == "cuda" and (
+            not present or (torch.cuda.get_device_capability(device) >= needed and triton_works())
+        )
         if not capable or precision == "32-true":
             raise OptionError(
                 f"matmul {options.matmul} needs a 16-bit precision, a CUDA GPU of compute capability "

@@ -72,6 +72,7 @@ class MemoryModel:
         trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
         self._saved_bytes = min(_MOST_SAVED_BYTES, (_TRAINED_COPIES - 1) * trained)  # Held while it is written
         self._placed = functools.cache(self._place)
+        self._parameters = functools.cache(lambda module: set(module.parameters()))  # Walking modules is slow.
         self.adapted_blocks = model.config.layers - model.lora.backward_from
 
     def peak(self, placement: Placement, savers: Savers, tokens: int) -> Breakdown:
@@ -148,17 +149,17 @@ class MemoryModel:
 
     def _place(self, placement: Placement) -> _Placed:
         model, ranks = self._model, placement.shard_ranks
-        parameters = set(model.parameters())
+        parameters = self._parameters(model)
         streamed = {layer.weight for layer in placement.streamed_layers(model)}
         sharded = parameters - placement.unsharded(model) if ranks > 1 else set()
 
         def held(group: set[nn.Parameter]) -> float:
             return sum(p.nbytes * (math.ceil(len(p) / ranks) / len(p) if p in sharded else 1) for p in group)
 
-        halved = set(model.blocks.parameters()) if gathers_rounded(model) else set()
+        halved = self._parameters(model.blocks) if gathers_rounded(model) else set()
 
         def gathered(module: nn.Module | None) -> int:
-            held = () if module is None else module.parameters()
+            held = () if module is None else self._parameters(module)
             return sum(p.nbytes // (2 if p in halved else 1) for p in held if p in sharded)
 
         blocks = [gathered(block) for block in model.blocks]
@@ -171,7 +172,7 @@ class MemoryModel:
         lent = sum(layer.weight.nbytes for layer in linear_layers(model.blocks[0])) if streamed else 0
         trained = {p for p in parameters if p.requires_grad}
         trained_bytes = sum(p.nbytes for p in trained)
-        sent = max(sum(p.nbytes for p in trained & sharded & set(block.parameters())) for block in model.blocks)
+        sent = max(sum(p.nbytes for p in self._parameters(block) & trained & sharded) for block in model.blocks)
         # A block's own gradient and the previous block's sent copy, less the float32 gradient that the trace counts
         gradients = (sent / 2 if halved else sent) + max(0, leaving - sent)
         ahead, by_layer = (0 if placement.frugal else unit), placement.wrap_policy == "frozen_linear"

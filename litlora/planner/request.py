@@ -1,8 +1,10 @@
 """A run as the planner sees it: options, a model's config and the data's lengths."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from litlora.checkpoint.adapting import lora_config
 from litlora.checkpoint.folder import Checkpoint
@@ -15,7 +17,7 @@ from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.planner import Planner
 from litlora.planner.workload import Workload
 
-_SHORTEST_ADVISED, _MOST_DEVICES_ADVISED = 128, 8
+_SHORTEST_ADVISED, _ADVISED_COUNTS = 128, (2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,10 @@ class Request:
         planner = self.planner(precision, hardware)
         if planner.fits():
             return planner
-        remedies = list(self._remedies(precision, hardware, planner.workload.longest))
-        limited = hardware.limit_bytes == (self.options.memory_limit or 0) * GIB
-        advice = f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
         longest = planner.workload.longest
+        limited = hardware.limit_bytes == (self.options.memory_limit or 0) * GIB
+        remedies = [*self._remedies(precision, hardware, longest), *["a higher --memory_limit"] * limited]
+        advice = f"It would with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
         examples = f"For examples of up to {longest:,} tokens" if longest > 2 else "Whatever the data"
         raise OptionError(
             f"This run does not fit in memory. {examples}, each rank needs {planner.needed_gib():.2f} GiB and has "
@@ -62,27 +64,41 @@ class Request:
         )
 
     def _remedies(self, precision: Precision, hardware: Hardware, longest: int) -> Iterator[str]:
-        def fits(request: Request, precision: Precision = precision, hardware: Hardware = hardware) -> bool:
+        def fits(request: Request = self, precision: Precision = precision, hardware: Hardware = hardware) -> bool:
             with contextlib.suppress(OptionError):  # Such as quantising what is quantised already
                 return request.planner(precision, hardware).fits()
             return False
 
-        def changed(name: str, value: object) -> Request:
-            return replace(self, options=replace(self.options, **{name: value}))  # type: ignore[arg-type]
+        def changed(**values: Any) -> Request:
+            return replace(self, options=replace(self.options, **values))
 
         for name, value in (("grad_checkpoint", "auto"), ("wrap_policy", "auto"), ("quantize", "nf4")):
             with contextlib.suppress(OptionError):
-                if getattr(self.options, name) != value and fits(changed(name, value)):
+                if getattr(self.options, name) != value and fits(changed(**{name: value})):
                     yield f"--{name} {value}"
-        if precision == "32-true" and fits(self, "bf16-true"):
+        if precision == "32-true" and fits(precision="bf16-true"):
             yield "--precision bf16-true"
+        if self.options.method == "full" and not self.options.random_weights:
+            if fits(changed(method="lora")):
+                yield "finetune_lora"
+            elif fits(changed(method="lora", quantize="nf4")):
+                yield "finetune_lora --quantize nf4"
         if hardware.device_type == "cuda":  # Other ranks would share the same memory.
-            counts = (n for n in (2, 4, _MOST_DEVICES_ADVISED) if n * hardware.nodes > hardware.ranks)
-            more = (n for n in counts if fits(self, hardware=replace(hardware, ranks=n * hardware.nodes)))
-            if count := next(more, None):
-                yield f"--devices {count}"
+            yield from itertools.islice((flags for flags, more in _larger(hardware) if fits(hardware=more)), 1)
         length = 1 << (longest - 1).bit_length()
         while (length := length // 2) >= _SHORTEST_ADVISED:
             if fits(Request.assuming(self.options, self.checkpoint, length)):
                 yield f"--train.max_seq_length {length}"
                 break
+
+
+def _larger(hardware: Hardware) -> Iterator[tuple[str, Hardware]]:
+    """More GPUs in each machine, and then more machines, with the flags that ask for them."""
+    per_node = hardware.ranks // hardware.nodes
+    for count in _ADVISED_COUNTS:
+        if count > per_node:
+            yield f"--devices {count}", replace(hardware, ranks=count * hardware.nodes)
+    per_node = max(per_node, _ADVISED_COUNTS[-1])
+    for nodes in _ADVISED_COUNTS:
+        if nodes > hardware.nodes:
+            yield f"--devices {per_node} --num_nodes {nodes}", replace(hardware, ranks=per_node * nodes, nodes=nodes)

@@ -25,6 +25,12 @@ def plan_line(plan: Plan, request: Request, devices: Devices) -> str:
         lines.append(f"To save memory, a pass {savers_words(usual.savers)}.")
     if longest.savers != usual.savers:
         lines.append(f"The longest example, of {longest.tokens:,} tokens, {savers_words(longest.savers)}.")
+    if plan.streamed_blocks:
+        instead = "More devices" if stored or options.matmul != "exact" else "--quantize nf4 or more devices"
+        lines.append(
+            f"Streaming is slow, and each rank pins {plan.host_gib:.1f} GiB of the host's memory. "
+            f"{instead} would leave less to stream."
+        )
     return "\n".join(lines)
 
 

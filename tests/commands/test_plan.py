@@ -43,6 +43,11 @@ def test_what_does_not_fit_is_bad_input_with_a_way_out(llama_70b, capsys):
     assert "does not fit in memory" in capsys.readouterr().err
 
 
+def test_absent_gpus_are_refused_what_no_gpu_can_do(llama_70b, capsys):
+    assert main(["plan", llama_70b, *TWO_CARDS, "--matmul", "fp8", "--precision", "32-true"]) == 2
+    assert "needs a 16-bit precision" in capsys.readouterr().err
+
+
 def test_a_run_follows_its_plan(small_run, tmp_path):
     options = small_run | {"optimize": "memory", "out_dir": tmp_path}
     planned, followed = asdict(litlora.plan(**options)), asdict(litlora.finetune_lora(**options).plan)

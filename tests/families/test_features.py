@@ -157,6 +157,14 @@ def test_an_adapter_that_peft_made_loads(family, targets, folders, tmp_path):
     assert_same_logits(loaded(tmp_path), oracle)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_rslora_on_experts_keeps_its_scale_in_peft(family, folders, tmp_path):
+    model, checkpoint = tiny.load_model(folders[family], replace(BLOCKS, rank=3, rank_stabilised=True))
+    oracle = exported_to_peft(model, checkpoint, tmp_path)
+    assert_same_logits(model, oracle)
+    assert_same_logits(loaded(tmp_path), oracle)
+
+
 @pytest.mark.parametrize("variant", ["gpt_neox", "gemma3 untied"])
 def test_an_adapter_with_the_names_of_transformers_4_loads(variant, folders, tmp_path):
     model, checkpoint = tiny.load_model(folders[variant], replace(BLOCKS, parts=BLOCKS.parts | {"head"}))

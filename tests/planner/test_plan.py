@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ from litlora.checkpoint.files import write_json
 from litlora.checkpoint.folder import Checkpoint
 from litlora.model.savers import Savers
 from litlora.options.parsing import parse_options
+from litlora.parallel.devices import Devices
 from litlora.planner import hardware
 from litlora.planner.abilities import require_abilities
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.request import Request
+from litlora.planner.wording import plan_line
 from tests import tiny
 
 
@@ -92,11 +95,21 @@ def test_explicit_options_are_obeyed(plan):
         (20, {"lengths": [4000], "grad_checkpoint": False}, "with --grad_checkpoint auto, .*max_seq_length 512"),
         (12, {"device": "cpu"}, r"needs 1\d.\d+ GiB and has 12.00 GiB. It would with --quantize nf4\.$"),
         (0.3, {}, "Choose a smaller model"),
+        (0.3, {"memory_limit": 0.3, "device": "cpu"}, r"It would with a higher --memory_limit\.$"),
+        (12, {"method": "full"}, "with finetune_lora, or with --devices 8 --num_nodes 2"),
     ],
 )
 def test_a_refusal_says_what_would_fit(plan, gib, settings, remedy):
     with pytest.raises(OptionError, match=remedy):
         plan(gib, **settings)
+
+
+def test_a_plan_that_streams_says_what_that_costs(planner):
+    chooser = planner(10)
+    request = Request(
+        chooser.workload.options, Checkpoint.open(chooser.workload.options.checkpoint_dir), chooser.workload.train
+    )
+    assert re.search(r"pins \d\.\d GiB .* --quantize nf4", plan_line(chooser.plan(), request, Devices("cuda", 1)))
 
 
 def test_tightening_keeps_the_placement_and_ends_with_one_example_a_pass(planner):
