@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 import litlora
 from litlora.errors import InputError, Interrupted, LitLoRAError
@@ -54,7 +54,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    on_terminate = signal.signal(signal.SIGTERM, _terminate)
     try:
         arguments = translate_command(list(sys.argv[1:] if argv is None else argv))
         command = _command_parser().parse_args(arguments[:1]).command
@@ -75,6 +75,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
     return 0
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    """So that a command cleans up as after Ctrl-C."""
+    raise Interrupted("Terminated.", number)
 
 
 def _command_parser() -> argparse.ArgumentParser:

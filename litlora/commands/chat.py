@@ -7,7 +7,7 @@ from typing import Any
 
 from litlora.commands.load import loaded
 from litlora.commands.terminal import show_side_by_side, show_stream, warn
-from litlora.errors import InputError
+from litlora.errors import DataError, InputError, Interrupted
 from litlora.inference.chat import Chat
 from litlora.inference.prompt_files import read_tools_option
 from litlora.inference.source import ModelSource
@@ -25,6 +25,7 @@ def chat(checkpoint_dir: PathLike, **options: Any) -> None:
         **options: Those of `litlora chat --help`.
     """
     settings = check_options(TerminalChatOptions, {"checkpoint_dir": checkpoint_dir, **options})
+    settings.require_temperature(given="temperature" in options)
     source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
     if settings.compare:
         source.require_adapter("compare")
@@ -33,6 +34,7 @@ def chat(checkpoint_dir: PathLike, **options: Any) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` a history and editing keys)
 
+    refused = 0
     with loaded(source, settings) as llm:
         models = {"Base": llm.base, "Tuned": llm} if settings.compare else {"": llm}
         chats: dict[str, Chat] = {}
@@ -44,7 +46,9 @@ def chat(checkpoint_dir: PathLike, **options: Any) -> None:
                 }
             if text.strip() not in ("", "/reset"):
                 role = "tool" if text.startswith("/tool ") else "user"
-                _answer(chats, {"role": role, "content": text.removeprefix("/tool ")})
+                refused += not _answer(chats, {"role": role, "content": text.removeprefix("/tool ")})
+    if refused and not sys.stdin.isatty():  # No one was there to see it.
+        raise DataError(f"{refused:,} of the messages got no answer, for the reasons above.")
 
 
 def _read(multiline: bool) -> str | None:
@@ -52,10 +56,12 @@ def _read(multiline: bool) -> str | None:
     lines: list[str] = []
     while True:
         try:
-            line = input("" if lines or not sys.stdin.isatty() else ">> ")
+            line = input("" if lines or not sys.stdin.isatty() else ">> ").removeprefix("\ufeff").removesuffix("\r")
         except EOFError:
             return "\n".join(lines) or None
-        if line.strip() == "/exit":
+        except UnicodeDecodeError as error:
+            raise DataError(f"The input is not {error.encoding} text. Save it with that encoding.") from None
+        if line.strip() in ("/exit", "/quit"):
             return None
         if not multiline or (not lines and line.strip() == "/reset"):
             return line
@@ -64,20 +70,23 @@ def _read(multiline: bool) -> str | None:
         lines.append(line)
 
 
-def _answer(chats: dict[str, Chat], message: dict[str, str]) -> None:
-    """Neither a message that is refused nor Ctrl-C ends the conversation."""
+def _answer(chats: dict[str, Chat], message: dict[str, str]) -> bool:
+    """False for a message that is refused. Neither that nor Ctrl-C at a terminal ends the conversation."""
     try:
         if len(chats) == 1:
             show_stream(chats[""].stream(message))
         else:
             show_side_by_side({name: each.say(message) for name, each in chats.items()})
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
+        if isinstance(interruption, Interrupted) or not sys.stdin.isatty():
+            raise
         warn("\nThe answer was broken off.")
-        return
+        return True
     except InputError as error:
         warn(f"Error: {error}")
-        return
+        return False
     if left_out := max(each.left_out for each in chats.values()):
         warn(f"The first {left_out} messages no longer fit the model's context, and were left out.")
     if any(each.cut_short for each in chats.values()):
         warn("The answer was cut short by --max_new_tokens or the end of the model's context.")
+    return True

@@ -20,7 +20,8 @@ from litlora.parallel.devices import Devices
 from litlora.parallel.launch import Report
 from litlora.resume import atomic
 from litlora.resume.identity import Identity
-from litlora.resume.runs import Claim, claim_out_dir
+from litlora.resume.initial import find_again, keep_copy
+from litlora.resume.runs import Claim, claim_out_dir, initial_adapters
 from litlora.train.attempts import run_to_the_end
 from litlora.train.console import Console
 from litlora.train.job import Job, save_examples
@@ -50,6 +51,11 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
     devices = Devices.choose(options.accelerator, options.devices, options.num_nodes)
     if devices.leads:
         require_logger(options)
+    out_dir, resume, first_name = Path(options.out_dir).expanduser().resolve(), options.resume, None
+    if resume and options.initial_adapter:
+        named = Path(options.initial_adapter).expanduser().resolve()
+        if found := find_again(named, initial_adapters(out_dir)):
+            options, first_name = replace(options, initial_adapter=found[0]), found[1]
     inputs = read_inputs(options, rows, devices)
     data, notes = inputs.data, list(inputs.data.notes)
     _require_validation(options, data.val)
@@ -57,7 +63,6 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
     if devices.ranks == 1 and options.wrap_policy not in ("auto", "none"):
         notes.append(f"One device holds the whole model, so wrap_policy {options.wrap_policy} has nothing to shard.")
 
-    out_dir, resume = Path(options.out_dir).expanduser().resolve(), options.resume
     require_initial_fit(options, checkpoint)
     options = replace(  # So that the recipe that is saved repeats the run, from any folder
         with_initial_settings(options),
@@ -69,7 +74,8 @@ def prepared_job(options: FinetuneOptions, rows: object | None, report: Report) 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="litlora-")))
         save_examples(folder, data)
-        identity = Identity.of(options, checkpoint, data.train, data.val)
+        as_begun = replace(options, initial_adapter=first_name or options.initial_adapter)
+        identity = Identity.of(as_begun, checkpoint, data.train, data.val)
         job = Job(options, checkpoint, data.tokenizer, devices, out_dir, folder, identity)
         del inputs, data  # From here on the tokens are mapped from disk.
         if devices.leads:
@@ -86,14 +92,16 @@ def _in_its_folder(job: Job, claim: Claim, rows: object | None) -> Job:
     if claim.finished:
         return replace(job, foregone=Result.read(claim.folder))
     options = job.options
-    if rows is not None:  # So that the run's recipe has a file to name.
-        path = claim.folder / "data.jsonl"
-        try:
+    try:
+        if options.initial_adapter:
+            keep_copy(Path(options.initial_adapter), claim.folder)
+        if rows is not None:  # So that the run's recipe has a file to name.
+            path = claim.folder / "data.jsonl"
             write_rows(rows, atomic.partial_of(path))
             atomic.publish(path)
-        except OSError as error:
-            raise OptionError(f"Can't write {path}: {error.strerror}. Choose another out_dir.") from None
-        options = replace(options, data=replace(options.data, path=str(path)))
+            options = replace(options, data=replace(options.data, path=str(path)))
+    except OSError as error:
+        raise OptionError(f"Can't write to {claim.folder}: {error.strerror}. Choose another out_dir.") from None
     return replace(job, options=options, out_dir=claim.folder, state=claim.state)
 
 

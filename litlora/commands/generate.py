@@ -11,7 +11,7 @@ from litlora.commands.terminal import printable, show_side_by_side, show_stream,
 from litlora.errors import DataError, InputError
 from litlora.inference.answers import AnswerBatch, Request
 from litlora.inference.llm import LLM
-from litlora.inference.prompt_files import Question, read_prompt_file, read_tools_option
+from litlora.inference.prompt_files import Question, read_messages_option, read_prompt_file, read_tools_option
 from litlora.inference.prompts import Prompt, encode
 from litlora.inference.source import ModelSource
 from litlora.inference.text import AnswerText
@@ -27,6 +27,7 @@ def generate(checkpoint_dir: PathLike, **options: Any) -> list[dict[str, Any]]:
         **options: Those of `litlora generate --help`.
     """
     settings = check_options(GenerateOptions, {"checkpoint_dir": checkpoint_dir, **options})
+    settings.require_temperature(given="temperature" in options)
     source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
     if settings.compare:
         source.require_adapter("compare")
@@ -55,6 +56,8 @@ def _questions(source: ModelSource, settings: GenerateOptions) -> list[Question]
     tools = read_tools_option(settings.tools)
     if settings.prompt is not None:
         return [Question("", settings.prompt, tools)]
+    if settings.messages is not None:
+        return [Question("", read_messages_option(settings.messages), tools)]
     read = read_prompt_file(Path(str(settings.prompt_file)).expanduser(), source.data_options({}))
     if questions := [question._replace(tools=question.tools or tools) for question in read]:
         return questions

@@ -57,6 +57,7 @@ def merge_lora(checkpoint_dir: PathLike, **options: Any) -> Merged:
         print(f"Merging into {base.name}{rounded}: {size / 1e9:.2f} GB of {str(merge.dtype).removeprefix('torch.')}")
         write_config(folder, base, merge.dtype, merge.tied_head, merge.vocab_size)
         write_tokenizer(folder, base, source.tokenizer, token)
+        source.write_reading(folder)
         write_shards(folder, tensors)
         drift = _check(folder, source, quantize, settings) if settings.check else None
         card = model_card("merged", adapter.folder, hub_id(adapter.base_model), drift.divergence if drift else None)

@@ -9,6 +9,7 @@ from litlora.checkpoint.adapter import CONFIG_FILE
 from litlora.checkpoint.hub import is_repo_id
 from litlora.errors import OptionError
 from litlora.export.publish import files_to_send, send
+from litlora.inference.source import trained_folder
 from litlora.options.command import check_options
 from litlora.options.export import UploadOptions
 from litlora.options.parsing import PathLike
@@ -24,8 +25,7 @@ def upload(checkpoint_dir: PathLike, repo_id: str, **options: Any) -> str | None
     for name in (settings.repo_id, settings.base_model_id):
         if name is not None and not is_repo_id(name):
             raise OptionError(f"{name!r} is not a hub id. Write it as org/name, in letters, digits, '-', '_' and '.'.")
-    folder = Path(settings.checkpoint_dir).expanduser().resolve()
-    files = files_to_send(folder / "final" if (folder / "final").is_dir() else folder, settings.base_model_id)
+    files = files_to_send(trained_folder(settings.checkpoint_dir).resolve(), settings.base_model_id)
 
     print(f"For the {'private' if settings.private else 'public'} repository {settings.repo_id}:")
     for name, content in files.items():

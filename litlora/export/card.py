@@ -1,4 +1,4 @@
-"""What may be said in public about a run: its numbers and switches, but no path, name or text of the user's."""
+"""What may be said in public about a run: its numbers and switches, and of the user's texts only the prompt format."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ from litlora.errors import CheckpointError
 Kind = Literal["adapter", "merged", "gguf", "full"]
 RECIPE_FILE = "hyperparameters.yaml"
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
-_PUBLIC_TEXTS = ("method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style")
+_PUBLIC_TEXTS = ("method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style", "response_marker")
 _SHOWN = re.compile(
     r"lora_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
@@ -30,7 +30,9 @@ def hub_id(model: str | None) -> str | None:
     path = Path(model or "")
     if cached := re.search(r"/models--([^/]+)/snapshots/", path.as_posix()):
         name = cached[1].replace("--", "/")
-    elif path.parts[-3:-2] == ("checkpoints",):
+    elif (
+        path.parts[-3:-2] == ("checkpoints",) and not (path / RECIPE_FILE).exists()
+    ):  # One with a recipe was made here.
         name = "/".join(path.parts[-2:])
     else:
         name = "" if path.exists() else path.as_posix()

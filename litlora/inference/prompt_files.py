@@ -1,11 +1,13 @@
 """Prompts from a file, read by the same code as training data."""
 
+import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from litlora.checkpoint.messages import read_tools
+from litlora.checkpoint.messages import read_messages, read_tools
 from litlora.data.conversations import Conversation, NothingToTrain, is_empty, read_content
 from litlora.data.layouts import Layout, Recognizer
 from litlora.data.readers import format_of, read_file
@@ -30,6 +32,9 @@ def read_prompt_file(path: Path, options: DataOptions) -> Iterator[Question]:
         lines = enumerate(text.split("\n"), start=1)
         yield from (Question(f"{path}, line {number}", line) for number, line in lines if line.strip())
         return
+    if texts := _listed_texts(path):
+        yield from (Question(f"{path}, item {n}", text) for n, text in enumerate(texts, start=1) if text.strip())
+        return
     recognizers = [Recognizer(options), Recognizer(DataOptions())]
     for row in read_file(path, lambda columns: any(_layout(each, columns) for each in recognizers)):
         if all(map(is_empty, row.fields.values())):
@@ -49,13 +54,30 @@ def read_prompt_file(path: Path, options: DataOptions) -> Iterator[Question]:
 
 
 def read_tools_option(tools: str | Tools) -> Tools:
+    return read_tools(_given_json("tools", tools))
+
+
+def read_messages_option(messages: str | Messages) -> Messages:
+    return read_messages(_given_json("messages", messages))
+
+
+def _given_json(option: str, value: object) -> object:
     """From a file's name, JSON or a list."""
-    if isinstance(tools, str) and tools.lstrip()[:1] not in ("[", "{"):
-        try:
-            tools = Path(tools).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise DataError(f"Can't read --tools: {error}. Give a UTF-8 file that holds a JSON list.") from None
-    return read_tools(tools)
+    if not isinstance(value, str) or value.lstrip()[:1] in ("[", "{"):
+        return value
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise DataError(f"Can't read --{option}: {error}. Give a UTF-8 file that holds a JSON list.") from None
+
+
+def _listed_texts(path: Path) -> list[str]:
+    """Of a JSON list of strings, which is no training data. The readers say what is wrong with any other file."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        items = json.loads(path.read_text(encoding="utf-8-sig")) if path.suffix.lower() == ".json" else None
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return items
+    return []
 
 
 def _layout(recognizer: Recognizer, columns: tuple[str, ...]) -> Layout | None:

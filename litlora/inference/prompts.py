@@ -1,5 +1,6 @@
 """A user's text or messages to the tokens that the model was trained to answer."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,11 @@ def encode(source: ModelSource, prompt: str | Messages, tools: Tools = None) -> 
     is_text = tokenizer.template is None or tokenizer.template.source == tokenizer.style_template("text").source
     if not prompt:
         raise OptionError("The prompt is empty, so there is nothing to continue.")
+    try:  # Python passes on the bytes of a flag or a pipe that it can't decode as halves of characters.
+        json.dumps([prompt, tools], ensure_ascii=False, skipkeys=True, default=str).encode()
+    except UnicodeEncodeError as error:
+        odd = error.object[error.start]
+        raise OptionError(f"The prompt holds {odd!a}, which is no character. Give it as UTF-8 text.") from None
     if is_text and (marker := source.data_options({}).response_marker):
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in read_messages(prompt)]
         prompt, skip = _with_marker(source, "\n\n".join(texts), marker)

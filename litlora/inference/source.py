@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from litlora.checkpoint.adapter import CONFIG_FILE, StoredAdapter
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.tokenizer import Tokenizer
@@ -12,6 +14,7 @@ from litlora.errors import CheckpointError, OptionError
 from litlora.options.data import DataOptions
 from litlora.options.parsing import PathLike
 from litlora.options.recipes import read_recipe
+from litlora.resume.state import saved_steps, step_folder
 
 RECIPE_FILE = "hyperparameters.yaml"
 _FIELDS = {"prompt_field", "response_field", "messages_field", "text_field"}
@@ -71,6 +74,13 @@ class ModelSource:
         inherited = {name: run[name] for name in kept if name in run} if isinstance(run, Mapping) else {}
         return DataOptions(**inherited | dict(given))
 
+    def write_reading(self, folder: Path) -> None:
+        """For a model made from this one: the part of the recipe that prompts and rows need, which has no path."""
+        if self.recipe:
+            options = self.data_options({})
+            data = {name: getattr(options, name) for name in sorted(_FIELDS | _READING)}
+            (folder / RECIPE_FILE).write_text(yaml.safe_dump({"data": data}, allow_unicode=True), encoding="utf-8")
+
     def require_token(self, token: int) -> None:
         self.checkpoint.require_token(token, self.adapter.settings.tokens if self.adapter else ())
 
@@ -83,5 +93,11 @@ class ModelSource:
 def trained_folder(path: PathLike) -> Path:
     """A run's folder stands for its `final/`."""
     folder = Path(path).expanduser()
-    is_run = (folder / "final").is_dir() and not any((folder / name).exists() for name in (CONFIG_FILE, "config.json"))
-    return folder / "final" if is_run else folder
+    if any((folder / "final" / name).exists() for name in (CONFIG_FILE, "config.json")):
+        return folder / "final"
+    if not any((folder / name).exists() for name in (CONFIG_FILE, "config.json")) and (steps := saved_steps(folder)):
+        raise CheckpointError(
+            f"The run in {path} has no final/ yet. Finish it with --resume true, or name a checkpoint such as "
+            f"{step_folder(folder, steps[-1])}."
+        )
+    return folder

@@ -73,6 +73,12 @@ class SamplingOptions:
         if "" in self.stop_texts:
             raise OptionError("stop is empty, which would end every answer at once. Give it a text or leave it out.")
 
+    def require_temperature(self, given: bool) -> None:
+        """Other tools draw by default, so their users expect these options to work alone."""
+        narrowed = {"top_k": (self.top_k or 1) > 1, "top_p": self.top_p < 1, "min_p": self.min_p > 0}
+        if not given and (name := next((name for name, is_set in narrowed.items() if is_set), None)):
+            raise OptionError(f"{name} narrows the draws, but answers are greedy by default. Add --temperature 0.8.")
+
     @property
     def stop_texts(self) -> set[str]:
         texts = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -109,6 +115,8 @@ class GenerateOptions(ChatOptions):
 
     prompt: str | list[dict[str, Any]] | None = None
     """The user's text. From Python, also a list of messages."""
+    messages: str | list[dict[str, Any]] | None = None
+    """A conversation to answer: a JSON file of its messages, or that JSON itself."""
     prompt_file: str | None = None
     """A text file with a prompt on each line, or a data file as for training, whose last answers may be absent."""
     num_samples: int = 1
@@ -120,8 +128,8 @@ class GenerateOptions(ChatOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.prompt is None) == (self.prompt_file is None):
-            raise OptionError("Give either --prompt TEXT or --prompt_file FILE.")
+        if sum(given is not None for given in (self.prompt, self.messages, self.prompt_file)) != 1:
+            raise OptionError("Give either --prompt TEXT, --messages JSON or --prompt_file FILE.")
         _require_positive("num_samples", self.num_samples)
         _require_positive("batch_size", self.batch_size)
         if self.num_samples > 1 and not self.temperature:
@@ -163,6 +171,8 @@ class EvaluateOptions(ModelOptions):
         _require("seed", self.seed, 0, below=2**32)
         if self.num_fewshot is not None and not self.tasks:
             raise OptionError("num_fewshot applies to --tasks, and there are none. Name some, or leave it out.")
+        if not self.exact_match and (self.stop or self.max_new_tokens):
+            raise OptionError("stop and max_new_tokens end answers, but exact_match false writes none. Remove them.")
         for name in ("val_path", "val_split_fraction", "seed"):
             if getattr(self.data, name) is not None:
                 raise OptionError(

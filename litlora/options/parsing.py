@@ -24,6 +24,7 @@ _TYPES = {name: kind for name, kind in _FIELDS.items() if name not in _GROUPS} |
     f"{group}.{option.name}": option.type for group, kind in _GROUPS.items() for option in dataclasses.fields(kind)
 }
 OPTION_NAMES = list(_TYPES)
+SWITCHES = {name for name, kind in _TYPES.items() if kind is bool}
 _SINGLE_VALUES = (str, os.PathLike, int, float, NoneType)
 # Pairs that can't both be set. Setting the first takes the second out of the recipe, since a flag beats the recipe.
 _DISPLACES = (

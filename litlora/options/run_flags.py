@@ -13,6 +13,7 @@ from litlora.errors import OptionError
 from litlora.options import litgpt
 from litlora.options.parsing import (
     OPTION_NAMES,
+    SWITCHES,
     flat_settings,
     option_parser,
     parse_options,
@@ -90,6 +91,11 @@ def _set_aside(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         name = litgpt.short_name(name)
         has_value = equals or (waiting and not waiting[-1].startswith("--"))
         text = text if equals or not has_value else waiting[-1]
+        if not has_value and name in SWITCHES:
+            rest.append(f"--{name}=true")
+            continue
+        if name == "resume" and os.path.isdir(text):
+            raise OptionError(f"--resume takes true or false, not {text}. Name the run's folder with --out_dir.")
         is_group = name == "optimizer" or (name == "data" and text.startswith("{"))
         if not (is_group or name in litgpt.KEYS or (name in litgpt.WIDER_KEYS and has_value)):
             rest.append(f"--{name}={text}" if equals else f"--{name}")

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from litlora.checkpoint.adapter import CONFIG_FILE
 from litlora.checkpoint.files import read_json
 from litlora.errors import CheckpointError, OptionError
 from litlora.resume import atomic
 from litlora.resume.identity import Identity
-from litlora.resume.state import FORMAT, State, newest_state, read_record, saved_steps
+from litlora.resume.state import FORMAT, STATE_FOLDER, State, newest_state, read_record, saved_steps
 
 _RECORD, _LOCK = "logs/run.json", "logs/.lock"
 _START_ANEW = "leave out --resume to start a new run beside it"
@@ -33,12 +34,25 @@ class Claim:
 @contextlib.contextmanager
 def claim_out_dir(wanted: Path, identity: Identity, resume: bool) -> Iterator[Claim]:
     """No other run can take the folder until this ends, or until this process dies."""
+    if (wanted / CONFIG_FILE).exists() or (wanted / STATE_FOLDER / "state.json").exists():
+        raise OptionError(
+            f"The out_dir {wanted} is an adapter or a checkpoint. To resume a run, name the folder that holds its "
+            "checkpoints. To train on from an adapter, give it as --initial_adapter, with another out_dir."
+        )
     with contextlib.ExitStack() as locks:
         try:
             claim = (_continued(wanted, identity, locks) if resume else None) or _fresh(wanted, identity, locks)
         except OSError as error:
             raise OptionError(f"Can't write to the out_dir {wanted}: {error.strerror}. Choose another.") from None
         yield claim
+
+
+def initial_adapters(wanted: Path) -> list[tuple[Path, str | None]]:
+    """The runs of this out_dir, newest first, each with the adapter that it began with."""
+    with contextlib.suppress(OSError):  # Claiming the folder says what is wrong with it.
+        runs = [folder for folder in _runs_newest_first(wanted) if (folder / _RECORD).exists()]
+        return [(run, read_record(run / _RECORD)["identity"].options.get("initial_adapter")) for run in runs]
+    return []
 
 
 def _fresh(wanted: Path, identity: Identity, locks: contextlib.ExitStack) -> Claim:

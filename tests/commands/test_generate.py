@@ -1,5 +1,6 @@
 import io
 import json
+import signal
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ def test_one_answer_is_all_that_is_printed(overfitted, capsys):
     assert (
         run(capsys, "generate", overfitted.out_dir, "--prompt", "oak?", "--stop", "#", "--stop", " b").out == "brown\n"
     )
-    out, err = run(capsys, "generate", overfitted.out_dir, "--prompt", "oak?", "--max_new_tokens", 3)
+    messages = json.dumps([{"role": "user", "content": "oak?"}])
+    out, err = run(capsys, "generate", overfitted.out_dir, "--messages", messages, "--max_new_tokens", 3)
     assert out == "bro\n" and "cut short" in err
 
 
@@ -30,6 +32,7 @@ FILES = {
     "lines.txt": "\ufeffash?\r\n\r\noak?\r\n",
     "prompts.csv": "\ufeffid,question\r\n1,ash?\r\n,\r\n2,oak?\r\n",
     "answered.jsonl": '{"prompt": "ash?", "completion": "no"}\n{"prompt": "oak?", "completion": ""}\n',
+    "texts.json": '\ufeff["ash?", "", "oak?"]',
     "chats.json": json.dumps([chat("ash?", "no"), chat("oak?")]),
 }
 
@@ -71,6 +74,10 @@ def test_the_system_prompt_and_tools_reach_the_template(small_run, tmp_path, mon
         (["--prompt", "a", "--tools", "absent.json"], "Can't read --tools"),
         (["--prompt", "a", "--tools", '[{"name": "fly"}]'], "no place for tools"),
         (["--prompt", ""], "empty"),
+        (["--prompt", "a", "--top_p", "0.9"], "Add --temperature"),
+        (["--prompt", "a", "--sys_prompt", "caf\udce9"], "no character"),
+        (["--prompt", "a", "--messages", "[]"], "either --prompt"),
+        (["--messages", "[{"], "should be JSON"),
         (["--prompt_file", "absent.txt"], "Can't read absent.txt"),
         (["--prompt_file", "long.txt"], "long.txt, line 3: The prompt has"),
         (["--prompt_file", "odd.jsonl"], "odd.jsonl, line 2: Can't tell the prompt"),
@@ -94,8 +101,33 @@ def test_running_out_of_memory_is_explained(tied_llama, capsys, monkeypatch):
 
 def test_a_chat_goes_on_after_a_refusal_and_can_start_again(overfitted, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{'a' * 300}\n\nash?\n/reset\noak?\n/exit\nash?\n"))
-    out, err = run(capsys, "chat", overfitted.out_dir)
+    out, err = run(capsys, "chat", overfitted.out_dir, status=2)
     assert out == "grey\nbrown bark\n" and "no room for an answer" in err
     monkeypatch.setattr("sys.stdin", io.StringIO("oak?\n/send\n"))
     out, _ = run(capsys, "chat", overfitted.out_dir, "--compare", "--multiline", "--max_new_tokens", 12)
     assert out.index("Base") < out.index("Tuned") < out.index("brown bark")
+
+
+def test_a_chat_takes_a_file_saved_on_windows_and_ends_at_sigterm(overfitted, capsys, monkeypatch):
+    heard = []
+
+    def hear(_, message):
+        heard.append(message["content"])
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("litlora.inference.chat.Chat.stream", hear)
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffash?\r\noak?\r\n"))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    run(capsys, "chat", overfitted.out_dir, status=128 + signal.SIGTERM)
+    assert heard == ["ash?"]
+
+
+def test_a_merged_model_is_prompted_and_measured_as_its_adapter(small_run, tmp_path):
+    rows = [{"line": f"Q: {number}\nA: sun"} for number in range(4)]
+    data = {"data.text_field": "line", "data.response_marker": "\nA: ", "data.val_split_fraction": 0}
+    options = {name: value for name, value in small_run.items() if not name.startswith("data")} | data
+    adapter = litlora.finetune_lora(**options | {"train.max_steps": 1}, data=rows, out_dir=tmp_path).out_dir
+    folders = (adapter, litlora.merge_lora(adapter, check=False).out_dir)
+    assert encode(ModelSource.open(folders[0]), "Q: 9") == encode(ModelSource.open(folders[1]), "Q: 9")
+    tuned, merged = (litlora.evaluate(f, data=rows, exact_match=False, precision="32-true") for f in folders)
+    assert merged["model"]["loss"] == pytest.approx(tuned["tuned"]["loss"], rel=1e-4)

@@ -161,3 +161,9 @@ def test_a_base_model_is_named_by_its_hub_id_or_not_at_all():
     cached = "/home/me/.cache/huggingface/hub/models--org--name/snapshots/abc"
     assert {hub_id(name) for name in ("org/name", "/home/me/checkpoints/org/name", cached)} == {"org/name"}
     assert (hub_id(tiny.SMOLLM2), hub_id("/home/me/name"), hub_id(None)) == (tiny.SMOLLM2, None, None)
+
+
+def test_a_model_that_was_trained_into_checkpoints_is_not_the_hubs(tmp_path):
+    (folder := tmp_path / "checkpoints" / "mine" / "final").mkdir(parents=True)
+    (folder / "hyperparameters.yaml").touch()
+    assert hub_id(str(folder)) is None

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import litlora
+from litlora.cli import main
 from litlora.resume.state import saved_steps
 from tests import tiny
 from tests.runs import adapter_of, job_of
@@ -226,3 +227,29 @@ def test_whatever_is_trained_is_resumed(command, settings, options, tmp_path):
     finetune(**options | ONE_STEP, out_dir=tmp_path / "run")
     result = finetune(**options, out_dir=tmp_path / "run")
     assert (result.train_loss, result.val_loss) == (expected.train_loss, expected.val_loss)
+
+
+def test_a_run_outlives_its_initial_adapter(options, uninterrupted, stopped_once, tmp_path):
+    first = shutil.copytree(uninterrupted.adapter_dir, tmp_path / "first")
+    options = options | {"train.max_steps": 3, "initial_adapter": first, "out_dir": tmp_path / "run"}
+    expected = litlora.finetune_lora(**options | {"out_dir": tmp_path / "whole"})
+    litlora.finetune_lora(**options | ONE_STEP)
+    with pytest.raises(litlora.OptionError, match="initial_adapter was"):
+        litlora.finetune_lora(**options | {"initial_adapter": stopped_once})
+    moved = first.rename(tmp_path / "moved")
+    assert litlora.finetune_lora(**options | ONE_STEP | {"initial_adapter": moved}).steps == 2
+    shutil.rmtree(moved)
+    assert_identical(litlora.finetune_lora(**options), expected)
+
+
+def test_a_checkpoint_and_its_run_are_not_taken_for_each_other(options, stopped, capsys):
+    with pytest.raises(litlora.OptionError, match="name the folder that holds its checkpoints"):
+        litlora.finetune_lora(**options, out_dir=stopped / "step-000001")
+    assert main(["finetune_lora", "model", "--resume", str(stopped)]) == 2
+    assert "Name the run's folder with --out_dir" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["finetune_lora", "model", "--resume", "--print_config"])
+    assert "resume: true" in capsys.readouterr().out
+    shutil.rmtree(stopped / "final")
+    with pytest.raises(litlora.CheckpointError, match=r"has no final/ yet.*step-000001"):
+        litlora.load(stopped)
