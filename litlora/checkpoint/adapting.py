@@ -1,5 +1,6 @@
 """What a run trains, from its options and from the adapter that it starts with."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,9 @@ def with_initial_settings(options: FinetuneOptions) -> FinetuneOptions:
     if (adapter := initial_adapter(options)) is None:
         return options
     stored = adapter.settings
+    stabilised = replace(stored, alpha=options.lora_alpha or stored.rank, rank_stabilised=True)
+    if options.lora_rslora and math.isclose(stabilised.scale, stored.scale):  # With experts it is saved as plain LoRA.
+        stored = stabilised
     own: dict[str, Any] = {"lora_r": stored.rank, "lora_alpha": float(stored.alpha)}
     own |= {"lora_rslora": stored.rank_stabilised, "lora_dora": stored.dora}
     for name, value in own.items():

@@ -35,8 +35,11 @@ def plan(
     settings, rows = parse_options(checkpoint_dir, config, options)
     devices = Devices.wanted(settings.accelerator, settings.devices, settings.num_nodes)
     request, note = _request(settings, rows)
-    print(note, file=sys.stderr if json else sys.stdout)
+    notes = sys.stderr if json else sys.stdout
+    print(note, file=notes)
     precision, hardware = _hardware(request, devices)
+    if settings.accelerator == "auto" and devices.type == "cpu":
+        print("This plan is for the CPU. For a GPU, add --accelerator cuda --memory_limit GIB.", file=notes)
     chosen = request.fitting_planner(precision, hardware).plan()
     if json:
         print(dumps(asdict(chosen)))

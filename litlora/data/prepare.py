@@ -132,7 +132,8 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
     if all(is_text) and (options.chat_template or options.template_kwargs or options.prompt_style != "auto"):
         raise OptionError(
             "The data is `text` rows, which are used as they are. "
-            "Remove --data.chat_template, --data.template_kwargs and --data.prompt_style."
+            "Remove --data.chat_template, --data.template_kwargs and --data.prompt_style. "
+            "If a recipe sets the style, as LitGPT's do, add --data.prompt_style auto."
         )
     if any(is_text):
         trained = f"what follows the last {marker!r}" if marker else "every token, as no --data.response_marker is set"

@@ -85,6 +85,10 @@ class Request:
                 yield "finetune_lora --quantize nf4"
         if hardware.device_type == "cuda":  # Other ranks would share the same memory.
             yield from itertools.islice((flags for flags, more in _larger(hardware) if fits(hardware=more)), 1)
+        elif hardware.nodes == 1 < hardware.ranks and self.options.memory_limit is None:
+            pooled = hardware.used_bytes + hardware.ranks * (hardware.limit_bytes - hardware.used_bytes)
+            if fits(hardware=replace(hardware, ranks=1, limit_bytes=pooled)):
+                yield "--devices 1"
         length = 1 << (longest - 1).bit_length()
         while (length := length // 2) >= _SHORTEST_ADVISED:
             if fits(Request.assuming(self.options, self.checkpoint, length)):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import yaml
 
 import litlora
 from litlora import InputError
+from litlora.checkpoint.adapting import with_initial_settings
 from litlora.checkpoint.folder import Checkpoint
+from litlora.options.run import FinetuneOptions
 from tests import oracles, tiny
 from tests.runs import adapter_of, assert_same_training, run_together
 
@@ -106,6 +109,15 @@ def test_a_run_starts_where_its_initial_adapter_ended(name, setups, runs, tmp_pa
     before, after = (json.loads((run.adapter_dir / "adapter_config.json").read_text()) for run in (runs[name], result))
     assert before | {"lora_dropout": 0.0} == after
     assert yaml.safe_load((result.adapter_dir / "hyperparameters.yaml").read_text())["lora_r"] == 2
+
+
+def test_rslora_agrees_with_a_plain_initial_adapter_of_the_same_scale(runs, tmp_path):
+    folder = shutil.copytree(runs["head"].adapter_dir, tmp_path / "adapter")
+    tiny.edit_json(folder / "adapter_config.json", remove=["use_rslora"], lora_alpha=3 * 2**0.5)
+    options = FinetuneOptions("model", initial_adapter=str(folder), lora_rslora=True, lora_alpha=3)
+    assert (with_initial_settings(options).lora_rslora, with_initial_settings(options).lora_alpha) == (True, 3)
+    with pytest.raises(InputError, match="lora_alpha is 4"):
+        with_initial_settings(replace(options, lora_alpha=4))
 
 
 def test_tokens_can_be_added_to_an_initial_adapters(small_run, untied_qwen, runs, tmp_path):
