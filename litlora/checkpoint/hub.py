@@ -48,10 +48,11 @@ class Source:
         path = Path(model).expanduser()
         if path.parts[:1] == (_DOWNLOADS,) and len(path.parts) == 3:
             source = cls(path.absolute(), "/".join(path.parts[1:]))
-            if not all((path / name).exists() for name in ("config.json", "tokenizer.json", "tokenizer_config.json")):
+            has_tokenizer = source._holds(["tokenizer.json"])
+            if not source._holds(["config.json", *["tokenizer_config.json"] * has_tokenizer]):
                 source.require_small_files(token)
-            elif _may_lack_its_template(path):
-                with contextlib.suppress(CheckpointError):  # The folder is whole without one.
+            elif not has_tokenizer or _may_lack_its_template(path):
+                with contextlib.suppress(CheckpointError):  # A plan needs no tokenizer, and a run no template.
                     source.require_small_files(token)
             return source
         if path.is_dir():

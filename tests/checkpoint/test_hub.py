@@ -16,6 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import litlora
 from tests import tiny
 
 COMMIT = "c" * 40
@@ -117,6 +118,20 @@ def test_a_token_opens_a_gated_model_and_is_written_nowhere(hub, tmp_path):
     config = json.loads((tmp_path / "out/finetune/lora/final/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/gated", COMMIT)
     assert hub("org/gated", HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_a_checkpoints_folder_with_only_a_config_is_planned_without_the_hub(tied_llama, tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr("litlora.checkpoint.hub._snapshot", unreachable)
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "checkpoints/org/model").mkdir(parents=True)
+    shutil.copy(tied_llama / "config.json", folder)
+    assert litlora.plan("org/model").predicted_peak_gib > 0
+    shutil.copy(tied_llama / "tokenizer.json", folder)  # Without its settings, it would train with other prompts.
+    with pytest.raises(litlora.CheckpointError, match="no route"):
+        litlora.finetune_lora("org/model")
 
 
 def test_a_checkpoints_folder_is_filled_and_then_used_for_its_hub_id(hub, tmp_path):
