@@ -17,6 +17,7 @@ from litlora.planner.tracing import trace_blocks
 
 _TRAINED_COPIES = 4  # The parameter, its gradient and AdamW's two moments
 _MARGIN, _CPU_MARGIN, _PASSING_MARGIN = 0.01, 0.04, 0.12  # Of the peak, and again of what comes and goes
+_GLOO_HEAP_BYTES = 128 * 2**20
 _MOST_SAVED_BYTES = 2 * GIB
 _USABLE_HOST_SHARE = 0.8
 _BATCH_BYTES_PER_TOKEN = 48
@@ -101,7 +102,7 @@ class MemoryModel:
         ]
         activations, buffers = max(moments, key=sum)
         activations += (_BATCH_BYTES_PER_TOKEN + 8 * self._model.config.head_size) * tokens
-        buffers += placed.root + self._hardware.used_bytes + self._library_bytes(activations + buffers)
+        buffers += placed.root + self._hardware.used_bytes + self._library_bytes(placed, activations + buffers)
         return Breakdown(*(size / GIB for size in (placed.weights, placed.trained, activations, buffers)))
 
     def needed_gib(self, placement: Placement, savers: Savers, tokens: int) -> float:
@@ -141,11 +142,13 @@ class MemoryModel:
         share = 1 + regathered * savers.recomputed_blocks / (self._model.config.layers + self.adapted_blocks)
         return passes * placed.exchanged_per_pass * share + placed.exchanged_per_update
 
-    def _library_bytes(self, passing: float) -> float:
+    def _library_bytes(self, placed: _Placed, passing: float) -> float:
         if self._hardware.device_type != "cpu":
             return CUBLAS_BYTES if self._hardware.device_type == "cuda" else 0
         kernels = _CPU_KERNEL_BYTES[self._model.dtypes.weights.itemsize]
-        return kernels + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
+        gathered = max(placed.root, placed.arriving / 2)
+        gloo = gathered + min(2 * gathered, _GLOO_HEAP_BYTES)  # It gathers into a copy, and its threads have heaps.
+        return kernels + gloo + self._compiled * _CPU_COMPILER_BYTES + _CPU_HEAP_GAPS * passing
 
     def _place(self, placement: Placement) -> _Placed:
         model, ranks = self._model, placement.shard_ranks
