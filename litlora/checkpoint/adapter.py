@@ -199,7 +199,7 @@ class StoredAdapter:
     def _misfit(self, checkpoint: Checkpoint, cause: str) -> CheckpointError:
         return CheckpointError(
             f"The adapter in {self.folder} does not fit {checkpoint.source.name}, or is not plain LoRA: {cause}. "
-            "Check that this is its base model."
+            "Check that this is its base model. If it is, load or merge the adapter with PEFT."
         )
 
 

@@ -40,7 +40,10 @@ class Checkpoint:
         source = Source.locate(model, token, revision)
         path = source.folder / "config.json"
         if not path.exists():
-            raise CheckpointError(f"{model} has no config.json. Name a whole Hugging Face model, not an adapter.")
+            raise CheckpointError(
+                f"{model} has no config.json. Name a whole Hugging Face model, not an adapter. "
+                "To run an adapter from the hub, fetch it with `hf download` and name its folder."
+            )
         stored = read_json(path)
         model_type = str(stored.get("model_type"))
         if model_type not in FAMILIES:

@@ -13,7 +13,7 @@ from litlora.commands.load import loaded
 from litlora.commands.terminal import printable, warn
 from litlora.data.ledger import count_of
 from litlora.data.sources import find_files
-from litlora.errors import OptionError
+from litlora.errors import DataError, OptionError
 from litlora.inference.measures import EvaluationData
 from litlora.inference.source import ModelSource
 from litlora.options.command import check_options
@@ -45,7 +45,7 @@ def evaluate(checkpoint_dir: PathLike, **options: Any) -> dict[str, Any]:
     source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
     report, data, tasks = Evaluation(), None, None
     if has_data:
-        data = EvaluationData.read(source, _data_options(source, settings, given), rows, settings)
+        data = _read_data(source, settings, given, rows)
         report |= {"rows": data.rows, "trained_tokens": data.trained_tokens}
         warn("\n".join(data.notes))
     if settings.tasks:
@@ -75,6 +75,22 @@ def _data_argument(options: dict[str, Any]) -> tuple[dict[str, Any], object | No
     if isinstance(data, DataOptions):
         data = {name: value for name, value in vars(data).items() if value != getattr(DataOptions(), name)}
     return ({**data} if isinstance(data, Mapping) else {} if data is None else {"path": data}) | dotted, None
+
+
+def _read_data(
+    source: ModelSource, settings: EvaluateOptions, given: Mapping[str, Any], rows: object | None
+) -> EvaluationData:
+    options = _data_options(source, settings, given)
+    try:
+        return EvaluationData.read(source, options, rows, settings)
+    except DataError as error:
+        named = [name for name in vars(options) if name not in given and f"--data.{name}" in str(error)]
+        if inherited := [name for name in named if getattr(options, name) != getattr(DataOptions(), name)]:
+            raise DataError(
+                f"{error} Here data.{inherited[0]} comes from the run: lay the rows out as its data was, or name "
+                "their fields with --data.prompt_field and --data.response_field."
+            ) from None
+        raise
 
 
 def _data_options(source: ModelSource, settings: EvaluateOptions, given: Mapping[str, Any]) -> DataOptions:

@@ -5,6 +5,7 @@ Fields without a default are positional. A field that is a dataclass is a group:
 """
 
 import dataclasses
+import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -103,6 +104,8 @@ def _fits(value: Any, kind: Any) -> bool:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, numbers.Real) and hasattr(value, "item"):  # One of NumPy's
+        return value.item()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -2,6 +2,7 @@ import io
 import json
 import signal
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,7 +49,9 @@ def test_a_file_of_prompts_beside_the_base_model(name, overfitted, tied_llama, t
 
 
 def test_samples_differ_and_control_characters_stay_text(tied_llama, capsys):
-    records = litlora.generate(tied_llama, prompt="a", num_samples=3, temperature=5.0, seed=0, max_new_tokens=99)
+    records = litlora.generate(
+        tied_llama, prompt="a", num_samples=3, temperature=np.float32(5), seed=np.int64(0), max_new_tokens=99
+    )
     answers, shown = [record["answer"] for record in records], capsys.readouterr().out
     assert len(set(answers)) == 3 and "\x1b" in "".join(answers) and "\x1b" not in shown
 
@@ -131,3 +134,5 @@ def test_a_merged_model_is_prompted_and_measured_as_its_adapter(small_run, tmp_p
     assert encode(ModelSource.open(folders[0]), "Q: 9") == encode(ModelSource.open(folders[1]), "Q: 9")
     tuned, merged = (litlora.evaluate(f, data=rows, exact_match=False, precision="32-true") for f in folders)
     assert merged["model"]["loss"] == pytest.approx(tuned["tuned"]["loss"], rel=1e-4)
+    with pytest.raises(litlora.DataError, match="comes from the run"):
+        litlora.evaluate(adapter, data=[{"prompt": "a", "completion": "b"}])
