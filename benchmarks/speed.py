@@ -103,6 +103,21 @@ def settings_table(case: Case) -> Iterator[str]:
         yield f"| {name} | {timing.tokens_per_second:,.0f} | {timing.peak_gib:.2f} | {timing.first_step_seconds:.1f} |"
 
 
+def start_table(case: Case) -> Iterator[str]:
+    """The best of three turns. TRL is given its tokens, and neither validates nor writes a report."""
+    case = replace(case, options=case.options | {"train.max_steps": 2}, warmup=1)
+    runs = {
+        "litlora": lambda: run_litlora(case, "")[0],
+        "litlora, validating before and after": lambda: run_litlora(case, "", **{"data.val_split_fraction": 0.05})[0],
+        "TRL": lambda: run_peer(case, "accumulation 4"),
+    }
+    turns = [[run().total_seconds for run in runs.values()] for _ in range(3)]
+    yield f"| Two updates of {case.name} | From the command to the adapter, s |"
+    yield "|---|---|"
+    for name, seconds in zip(runs, zip(*turns, strict=True), strict=True):
+        yield f"| {name} | {min(seconds):.1f} |"
+
+
 def publish(name: str, lines: list[str], page: Path | None) -> None:
     """Print a table, and put it between its two comments in the page, or at the page's end if it has none."""
     block = "\n".join([f"<!-- {name} -->", *lines, "<!-- end -->"])
@@ -136,8 +151,10 @@ def main() -> None:
     parser.add_argument("--precision", help="For all tools. Unset, the device's fastest.")
     parser.add_argument("--matmul", nargs="+", default=["exact"], choices=["exact", "int8", "fp8"])
     parser.add_argument("--compile", default="auto", choices=["auto", "true", "false"])
-    tables = ["peers", "settings", "policies"]
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables, help="The last two use the first data.")
+    tables = ["peers", "settings", "policies", "start"]
+    parser.add_argument(
+        "--tables", nargs="+", choices=tables, default=tables, help="All but the first use one data set."
+    )
     parser.add_argument("--write", type=Path, metavar="PAGE", help="Put the tables into this Markdown file.")
     arguments = parser.parse_args()
 
@@ -159,6 +176,9 @@ def main() -> None:
             publish(
                 f"settings {device} {arguments.model}", [f"{setting}.\n", *settings_table(cases[0])], arguments.write
             )
+        if "start" in arguments.tables:
+            lines = [f"{setting.rpartition(',')[0]}.\n", *start_table(cases[0])]
+            publish(f"start {device} {arguments.model}", lines, arguments.write)
         if "policies" in arguments.tables and (device == "cpu" or devices.count > 1):
             publish(f"policies {device} {arguments.model}", [f"{setting}.\n", *policy_table(cases[0])], arguments.write)
 
