@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any, NoReturn
 
 import litlora
@@ -84,7 +83,7 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 def _command_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="litlora", description=litlora.__doc__)
-    parser.add_argument("--version", action="version", version=version("litlora"))
+    parser.add_argument("--version", action="version", version=litlora.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         commands.add_parser(name, help=command.summary)
