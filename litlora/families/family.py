@@ -40,6 +40,8 @@ class Family:
             raise Unsupported(asked[0])
         own = self.config(settings)
         width, heads, layers = (settings[key] for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
+        if "head_dim" in self.unread_keys and width % heads:
+            raise ValueError(f"{heads} heads can't share a width of {width}")
         shared = {
             "vocab_size": settings["vocab_size"],
             "width": width,

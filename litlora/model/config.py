@@ -66,13 +66,25 @@ class GPTConfig:
     logit_cap: float | None = None
     switched_off: tuple[str, ...] = ()  # The config's own dropouts and the like, with their values
 
+    def __post_init__(self) -> None:
+        """A config for training from scratch is often written by hand."""
+        sizes = {
+            name: getattr(self, name) for name in ("layers", "vocab_size", "width", "mlp_width", "heads", "head_size")
+        }
+        sizes |= {"context": self.context, "sliding window": min((w for w in self.windows if w is not None), default=1)}
+        for name, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name} {size}")
+        if self.kv_heads < 1 or self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads can't share {self.kv_heads} key-value heads")
+        if self.head_size % 2 and any(rope and rope.partial_rotary_factor == 1 for rope in self.ropes):
+            raise ValueError(f"RoPE turns pairs, but a head has {self.head_size} values")
+        if not isinstance(self.norm_eps, int | float):
+            raise ValueError(f"the norms' epsilon {self.norm_eps}")
+
     @property
     def layers(self) -> int:
         return len(self.windows)
-
-    @property
-    def rope(self) -> "GPTConfig":
-        return self
 
     @property
     def depends_on_length(self) -> bool:

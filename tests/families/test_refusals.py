@@ -23,6 +23,12 @@ from litlora.model.config import Dtypes, LoRAConfig
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
         ("smollm3", {"layer_types": ["chunked_attention"] * 36}, "layer type 'chunked_attention'"),
         ("mixtral", {"num_experts_per_tok": 9}, "9 experts for each token, out of 8"),
+        ("gpt2", {"n_embd": 100}, "12 heads can't share a width of 100"),
+        ("llama", {"num_key_value_heads": 5}, "can't share 5 key-value heads"),
+        ("llama", {"num_hidden_layers": 0}, "layers 0"),
+        ("llama", {"head_dim": 7}, "a head has 7 values"),
+        ("llama", {"rms_norm_eps": None}, "epsilon None"),
+        ("mistral", {"sliding_window": 0}, "sliding window 0"),
     ],
 )
 def test_a_value_that_we_do_not_implement_is_refused_by_name(model_type, settings, message, tmp_path):
