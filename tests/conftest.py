@@ -1,11 +1,15 @@
 import gc
 import os
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests import tiny
+from tests.processes import ForkedRank
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core spend their time waiting for one another.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,6 +27,17 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    with mock.patch("litlora.parallel.launch.subprocess", SimpleNamespace(Popen=ForkedRank, DEVNULL=None)):
+        yield
+
+
+@pytest.fixture
+def real_ranks(monkeypatch):
+    monkeypatch.setattr("litlora.parallel.launch.subprocess", subprocess)
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,13 @@ import socket
 import sys
 import tempfile
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["litlora.commands.finetune_lora"])
+_FORKS.set_forkserver_preload(["litlora.commands.finetune_lora", "tests.oracles"])
 
 
 def _run_command(arguments, environment, log, prepare):
@@ -29,6 +30,32 @@ def _run_command(arguments, environment, log, prepare):
         os.dup2(descriptor, stream)
     prepare()
     sys.exit(main(arguments))
+
+
+def _run_rank(connection, environment):
+    import torch
+
+    from litlora.parallel.rank import main
+
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    main(connection)
+
+
+class ForkedRank:
+    """Takes the place of the new interpreter that `launch` starts for a rank, whose imports take five seconds."""
+
+    def __init__(self, command, pass_fds, env, **_):
+        with Connection(os.dup(pass_fds[0])) as connection:
+            self._process = _FORKS.Process(target=_run_rank, args=(connection, env))
+            self._process.start()
+        self.pid, self.terminate = self._process.pid, self._process.terminate
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode
 
 
 def _nothing():

@@ -23,7 +23,7 @@ def run_each(jobs, report):
 def run_together(named_options, ranks, out_dir, function=run_each):
     with contextlib.ExitStack() as stack:
         jobs = {
-            name: stack.enter_context(job_of(options | {"devices": ranks}, out_dir / str(index)))
+            name: stack.enter_context(job_of({"eval.samples": 0} | options | {"devices": ranks}, out_dir / str(index)))
             for index, (name, options) in enumerate(named_options.items())
         }
         if ranks == 1:

@@ -55,7 +55,7 @@ def assert_all_end(pids):
         ("killed", TrainingError, "Rank 1 was killed by SIGKILL"),
     ],
 )
-def test_a_failing_rank_ends_the_run_with_its_own_error(how, error, message):
+def test_a_failing_rank_ends_the_run_with_its_own_error(how, error, message, real_ranks):
     pids = []
     with pytest.raises(error, match=message):
         launch(rank_1_fails, how, 2, "cpu", pids.append)
