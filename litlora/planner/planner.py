@@ -128,12 +128,10 @@ class Planner:
         blocks, asked = self.memory.adapted_blocks, self._options.grad_checkpoint
         if asked is False:
             return [Savers()]
-        ladder = [
-            Savers(count) for count in range(blocks if asked is True or placement.streamed_blocks else 0, blocks + 1)
-        ]
-        offloads = (
-            range(1, blocks + 1) if self.hardware.device_type == "cuda" else ()
-        )  # Others share the host's memory.
+        fewest = blocks if asked is True or placement.streamed_blocks else 0
+        ladder = [Savers(count) for count in range(fewest, blocks + 1)]
+        # Other devices share the host's memory.
+        offloads = range(1, blocks + 1) if self.hardware.device_type == "cuda" else ()
         ladder += [Savers(blocks, count) for count in offloads]
         tiles = [] if placement.wrap_policy == "frozen_linear" else [tile for tile in _TILES if tile < tokens]
         return ladder + [Savers(blocks, count, tile) for tile in tiles for count in (0, *offloads)]
