@@ -5,12 +5,11 @@ import dataclasses
 import sys
 from typing import Any
 
-from litlora.commands.load import loaded
+from litlora.commands.load import answering_source, loaded
 from litlora.commands.terminal import show_side_by_side, show_stream, warn
 from litlora.errors import DataError, InputError, Interrupted
 from litlora.inference.chat import Chat
 from litlora.inference.prompt_files import read_tools_option
-from litlora.inference.source import ModelSource
 from litlora.options.command import check_options
 from litlora.options.inference import SamplingOptions, TerminalChatOptions
 from litlora.options.parsing import PathLike
@@ -25,10 +24,7 @@ def chat(checkpoint_dir: PathLike, **options: Any) -> None:
         **options: Those of `litlora chat --help`.
     """
     settings = check_options(TerminalChatOptions, {"checkpoint_dir": checkpoint_dir, **options})
-    settings.require_temperature(given="temperature" in options)
-    source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
-    if settings.compare:
-        source.require_adapter("compare")
+    source = answering_source(settings, temperature_given="temperature" in options)
     tools = read_tools_option(settings.tools)
     sampling = {option.name: getattr(settings, option.name) for option in dataclasses.fields(SamplingOptions)}
     with contextlib.suppress(ImportError):

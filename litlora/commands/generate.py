@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from litlora.checkpoint.messages import read_messages
-from litlora.commands.load import loaded
+from litlora.commands.load import answering_source, loaded
 from litlora.commands.terminal import printable, show_side_by_side, show_stream, warn
 from litlora.errors import DataError, InputError
 from litlora.inference.answers import AnswerBatch, Request
@@ -27,10 +27,7 @@ def generate(checkpoint_dir: PathLike, **options: Any) -> list[dict[str, Any]]:
         **options: Those of `litlora generate --help`.
     """
     settings = check_options(GenerateOptions, {"checkpoint_dir": checkpoint_dir, **options})
-    settings.require_temperature(given="temperature" in options)
-    source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
-    if settings.compare:
-        source.require_adapter("compare")
+    source = answering_source(settings, temperature_given="temperature" in options)
     questions = _questions(source, settings)
     prompts = [_encode(source, question, settings) for question in questions]
     asked = [index for index in range(len(prompts)) for _ in range(settings.num_samples)]

@@ -10,7 +10,7 @@ from litlora.errors import OptionError
 from litlora.inference.llm import LLM
 from litlora.inference.source import ModelSource
 from litlora.options.command import check_options
-from litlora.options.inference import ModelOptions
+from litlora.options.inference import ChatOptions, ModelOptions
 from litlora.options.parsing import PathLike
 
 
@@ -23,6 +23,15 @@ def load(path: PathLike, **options: Any) -> LLM:
     """
     settings = check_options(ModelOptions, {"checkpoint_dir": path, **options})
     return LLM(ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token), settings)
+
+
+def answering_source(options: ChatOptions, temperature_given: bool) -> ModelSource:
+    """For a command that writes answers, with the checks that need no weights."""
+    options.require_temperature(given=temperature_given)
+    source = ModelSource.open(options.checkpoint_dir, options.base_model, options.access_token)
+    if options.compare:
+        source.require_adapter("compare")
+    return source
 
 
 @contextmanager

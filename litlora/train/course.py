@@ -64,9 +64,8 @@ def train(trainer: Trainer, report: Report) -> Result:
         if not any(trainer.ranks.gather(stop.signal)):
             samples.answer_after()
         if trainer.ranks.index == 0:
-            write_report(
-                job, result, progress.updates, samples, report
-            )  # First, as the summary marks the run finished.
+            # First, as the summary marks the run finished.
+            write_report(job, result, progress.updates, samples, report)
             try:
                 result.save()
             except OSError as error:
