@@ -1,6 +1,6 @@
 """The decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,9 @@ from litlora.model.head import Head
 from litlora.model.layers import Embedding, Norm, look_up
 from litlora.model.lora import LoRALinear
 from litlora.model.rope import RotaryAngles
+
+# What passes from block to block, each (T, ...): the "residual" stream, and whatever else later blocks read.
+Carry = dict[str, Tensor]
 
 
 class GPT(nn.Module):
@@ -45,15 +48,28 @@ class GPT(nn.Module):
 
         While the head's weight trains, the log-probabilities come summed: see `Head`.
         """
-        x = self._embed(batch)
+        return self.finish(self.run_blocks(self.embed(batch), batch, range(len(self.blocks)), caches), batch)
+
+    def embed(self, batch: Batch) -> Carry:
+        return {"residual": self._embed(batch)}
+
+    def run_blocks(
+        self, carry: Carry, batch: Batch, indices: Iterable[int], caches: Sequence[KVCache] | None = None
+    ) -> Carry:
+        """Reads no weight outside these blocks. After the model's last block, only the picked tokens are left."""
+        x = carry["residual"]
         angles: dict[object, tuple[Tensor, Tensor]] = {t.rope: t(batch.positions, batch.lengths) for t in self.angles}
-        for index, block in enumerate(self.blocks):
+        for index in indices:
             if index == self.lora.backward_from and torch.is_grad_enabled():
                 x.requires_grad_()  # So that this block shares the compiled code of those after it.
             cos, sin = angles.get(self.config.ropes[index], (None, None))
-            x = block(x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1)
+            x = self.blocks[index](x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1)
+        return {"residual": x}
+
+    def finish(self, carry: Carry, batch: Batch) -> Tensor:
+        x = self.norm(carry["residual"])
         trained = () if self.tokens is None else (self.tokens.ids, self.tokens.head_rows, self.vocab_size)
-        return self.head(self.norm(x), batch.picked_dropout_keys(), batch.targets, self.config.logit_cap, *trained)
+        return self.head(x, batch.picked_dropout_keys(), batch.targets, self.config.logit_cap, *trained)
 
     def _embed(self, batch: Batch) -> Tensor:
         tokens, padding = batch.tokens, self.config.padding_token
