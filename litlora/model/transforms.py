@@ -125,11 +125,16 @@ class ActivationPolicy:
 
 
 class ActivationCheckpointing:
-    """Makes a model's blocks follow `policy`, which may be replaced between micro-batches."""
+    """Makes a model's blocks follow `policy`, which may be replaced between forward passes.
 
-    def __init__(self, model: GPT, device: torch.device, policy: ActivationPolicy = ActivationPolicy()) -> None:
+    A pipeline's stage gives its `first_block`, from which the policy then counts.
+    """
+
+    def __init__(
+        self, model: GPT, device: torch.device, policy: ActivationPolicy = ActivationPolicy(), first_block: int = 0
+    ) -> None:
         self.policy, self._device = policy, device
-        for index, block in enumerate(model.blocks, start=-model.lora.backward_from):
+        for index, block in enumerate(model.blocks, start=-max(model.lora.backward_from, first_block)):
             assert isinstance(block, Block)
             block.after_attention = functools.partial(self._tiled, block.after_attention)  # type: ignore[method-assign]
             if index >= 0:
@@ -142,10 +147,20 @@ class ActivationCheckpointing:
     def _checkpointed(self, forward: Callable[..., Tensor], index: int, x: Tensor, *others: Any) -> Tensor:
         if index >= self.policy.recomputed_blocks or not torch.is_grad_enabled():
             return forward(x, *others)
-        offloads = index < self.policy.offloaded_blocks
+        policy = self.policy
+
+        def run(x: Tensor) -> Tensor:
+            """In a pipeline, later micro-batches have set their own policy by the time of the recomputation."""
+            latest, self.policy = self.policy, policy
+            try:
+                return forward(x, *others)
+            finally:
+                self.policy = latest
+
+        offloads = index < policy.offloaded_blocks
         with self._offloader.saving(first=index == 0) if offloads else contextlib.nullcontext():
             return checkpoint(
-                lambda x: forward(x, *others),
+                run,
                 x,
                 use_reentrant=False,
                 preserve_rng_state=False,

@@ -5,6 +5,7 @@
     block            a block              sharded           sharded
     ignored_states   a block              sharded           replicated
     frozen_linear    a linear layer       sharded           replicated, or sharded if prefetch is off
+    pipeline         FSDP is not used     with their stage  with their stage
 
 FSDP reduce-scatters the gradients of sharded parameters in every micro-batch. Those of replicated ones are all-reduced
 once a step, by train/optimizer.py.
@@ -29,10 +30,15 @@ class Sharding:
     """Where a model's parameters are kept, and which of them are all-gathered together."""
 
     wrap_policy: WrapPolicy = "none"
-    shard_ranks: int = 1  # The ranks that one replica is sharded over. With more ranks than that, it is HSDP.
+    shard_ranks: int = 1  # The ranks that one replica is sharded over. Further ranks hold further replicas.
     replicated_blocks: int = 0  # The last blocks, whose frozen weights every rank holds
     cpu_offloaded_blocks: int = 0  # The first blocks, whose linear layers' frozen weights are offloaded to the CPU
     prefetch: bool = True  # If off, a unit is all-gathered just before each use, and no buffer is kept for later.
+    stages: tuple[int, ...] = ()  # The number of blocks in each stage of a pipeline, which has `shard_ranks` stages
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.wrap_policy not in ("none", "pipeline")
 
     @property
     def shards_adapters(self) -> bool:
@@ -46,6 +52,18 @@ class Sharding:
     def hooks_linear_layers(self) -> bool:
         """Then a block can't be compiled as one graph."""
         return self.wrap_policy == "frozen_linear" or self.cpu_offloaded_blocks > 0
+
+    def stage_of(self, rank: int) -> int:
+        """Neighbouring ranks form a pipeline, so that it stays in a machine. Its replica is `rank // shard_ranks`."""
+        return rank % self.shard_ranks if self.stages else 0
+
+    def data_parallel_size(self, ranks: int) -> int:
+        """Among how many a step's examples are divided. All stages of a pipeline work on the same ones."""
+        return ranks // len(self.stages) if self.stages else ranks
+
+    def blocks_of(self, stage: int) -> range:
+        """A pipeline's first stage also embeds the tokens, and its last also has the final norm and the head."""
+        return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
     def units(self, block: nn.Module) -> list[nn.Module]:
         """A block's FSDP units, each of which is one all-gather, in the order of use."""

@@ -3,13 +3,14 @@
 `summary.json` stores these fields under these names. Some say "pass" for a micro-batch, and "update" for a step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from litlora.model.transforms import ActivationPolicy
 from litlora.options.run import Precision, WrapPolicy
 from litlora.parallel.fsdp import Sharding
 from litlora.planner.memory import Breakdown
+from litlora.planner.stages import wire_tokens
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,19 @@ class MicroBatchPlan:
 
 
 @dataclass(frozen=True)
+class StagePlan:
+    """One rank of a pipeline. Its activation policies count blocks from the stage's own first trained one."""
+
+    blocks: int
+    passes: list[MicroBatchPlan]
+    memory: Breakdown
+
+
+@dataclass(frozen=True)
 class Plan:
-    # The first five store a `Sharding`. Read them through `sharding`.
+    """For a pipeline, `passes` and the memory are those of the stage that needs the most. See `of_rank`."""
+
+    # The first five and `stages` store a `Sharding`. Read them through `sharding`.
     wrap_policy: WrapPolicy
     shard_ranks: int
     whole_blocks: int
@@ -38,10 +50,11 @@ class Plan:
     memory_limit_gib: float
     host_gib: float  # Pinned CPU memory, per rank
     exchanged_gib_per_update: float  # What each rank receives from the others in one step
+    stages: list[StagePlan] = field(default_factory=list)  # Of a pipeline
 
     @staticmethod
     def fields_of(sharding: Sharding) -> dict[str, Any]:
-        """The inverse of `sharding`."""
+        """The inverse of `sharding`, but for the stages."""
         return {
             "wrap_policy": sharding.wrap_policy,
             "shard_ranks": sharding.shard_ranks,
@@ -58,7 +71,19 @@ class Plan:
             replicated_blocks=self.whole_blocks,
             cpu_offloaded_blocks=self.streamed_blocks,
             prefetch=not self.frugal,
+            stages=tuple(stage.blocks for stage in self.stages),
         )
+
+    def of_rank(self, rank: int) -> "Plan":
+        """With that rank's own activation checkpointing and memory, which differ only in a pipeline."""
+        if not self.stages:
+            return self
+        stage = self.stages[self.sharding.stage_of(rank)]
+        return replace(self, passes=stage.passes, memory=stage.memory, predicted_peak_gib=stage.memory.total_gib)
+
+    def wire_tokens(self, most_rows: int) -> int:
+        """What a pipeline pads activations to between stages, in a step whose largest micro-batch has so many rows."""
+        return wire_tokens(most_rows, self.micro_batch_tokens, self.passes[-1].tokens)
 
     @property
     def casts_adapters_once(self) -> bool:

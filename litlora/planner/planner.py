@@ -22,7 +22,8 @@ from litlora.options.run import FinetuneOptions, Precision
 from litlora.parallel.fsdp import Sharding
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.memory import MemoryModel
-from litlora.planner.plan import MicroBatchPlan, Plan
+from litlora.planner.plan import MicroBatchPlan, Plan, StagePlan
+from litlora.planner.stages import PipelinePacking
 from litlora.planner.workload import Workload
 
 # Micro-batches below the first size cost more time than activation checkpointing does. Those above the second are no
@@ -71,6 +72,8 @@ class Planner:
     def plan(self, memory_share: float = 1.0) -> Plan:
         """If nothing fits, the plan that comes closest."""
         budget = memory_share * self._budget
+        if self._options.wrap_policy == "pipeline" and self._low_memory[0].stages:
+            return self._pipeline_plan(self._low_memory[0], budget)
         if self._options.optimize == "memory":
             least = self.needed_gib() * (1 + _WORTHWHILE_SAVING)
             if least <= budget:
@@ -81,6 +84,12 @@ class Planner:
                 return self._plan(min(costs, key=costs.__getitem__), budget)
         fitting = (sharding for sharding in self._low_memory if self._least_need(sharding) <= budget)
         return self._plan(next(fitting, None) or min(self._low_memory, key=self._least_need), budget)
+
+    def _pipeline_plan(self, sharding: Sharding, budget: float) -> Plan:
+        per_replica = self.workload.most_tokens_per_rank(sharding.data_parallel_size(self.hardware.ranks))
+        plan = self._plan(Sharding(), budget, max(1, per_replica // (4 * sharding.shard_ranks)), graphs=False)
+        stages = [StagePlan(blocks, plan.passes, plan.memory) for blocks in sharding.stages]
+        return replace(plan, **Plan.fields_of(sharding), stages=stages)
 
     def tighter(self, plan: Plan) -> Plan | None:
         """The same sharding with less memory for activations, if there is such a plan."""
@@ -94,6 +103,8 @@ class Planner:
         return None
 
     def packing(self, plan: Plan) -> Packing:
+        if plan.stages:
+            return PipelinePacking.of(self.workload.packing(plan.micro_batch_tokens), len(plan.stages))
         if plan.cuda_graphs or self.hardware.device_type == "mps":  # MPS compiles a graph for every new shape.
             return self._padded_packing(plan.micro_batch_tokens)
         return self.workload.packing(plan.micro_batch_tokens)
@@ -240,6 +251,11 @@ def _fast_shardings(options: FinetuneOptions, model: GPT, hardware: Hardware) ->
     if policy == "none":
         return replicated
     group_sizes = sorted({hardware.ranks // hardware.nodes, hardware.ranks} - {1})
+    if policy == "pipeline":
+        layers = len(model.blocks)
+        count = max(n for n in range(1, layers + 1) if hardware.ranks % n == 0 and n <= min(group_sizes, default=1))
+        stages = tuple(layers * (n + 1) // count - layers * n // count for n in range(count))
+        return [[Sharding("pipeline", count, stages=stages[::-1]) if count > 1 else Sharding()]]
     if policy != "auto":
         return replicated + [[Sharding(policy, ranks)] for ranks in group_sizes]
     frozen = any(not parameter.requires_grad for parameter in model.blocks.parameters())
@@ -250,7 +266,9 @@ def _fast_shardings(options: FinetuneOptions, model: GPT, hardware: Hardware) ->
 def _slow_shardings(most_sharded: Sharding, options: FinetuneOptions, model: GPT, device_type: str) -> list[Sharding]:
     """Those that need still less memory: with no prefetch, and then with ever more weights offloaded to the CPU."""
     shardings = []
-    if most_sharded.wrap_policy != "none":
+    if most_sharded.stages:
+        return []
+    if most_sharded.uses_fsdp:
         shardings.append(most_sharded := replace(most_sharded, prefetch=False))
         if options.wrap_policy == "auto":
             shardings.append(replace(most_sharded, wrap_policy="frozen_linear"))

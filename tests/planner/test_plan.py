@@ -193,3 +193,13 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeyp
     monkeypatch.setattr(hardware, "_CONTROL_GROUPS", tmp_path)
     monkeypatch.setattr(hardware, "_OWN_GROUP", tmp_path / "own")
     assert hardware.free_bytes(tiny.CPU, 2) == 2000
+
+
+def test_a_pipeline_has_a_stage_for_each_device_of_a_machine(planner):
+    chooser = planner(24, 8, nodes=2, wrap_policy="pipeline")
+    chosen = chooser.plan()
+    sharding = chosen.sharding
+    assert [index for rank in range(4, 8) for index in sharding.blocks_of(sharding.stage_of(rank))] == list(range(32))
+    by_replica = chooser.packing(chosen).assign_to_ranks(chooser.workload.train, [0, 1, 2], 2)
+    assert sharding.data_parallel_size(8) == 2 and [len(own) for own in by_replica] == [4, 4]
+    assert chosen.wire_tokens(10) == chosen.wire_tokens(chosen.micro_batch_tokens) >= chosen.micro_batch_tokens
