@@ -57,7 +57,7 @@ class CachedModel:
 
         The KV cache is made large enough for `new_tokens` more.
         """
-        if len(prompts) != self._cache_layout.rows:
+        if len(prompts) != self._cache_layout.slots:
             self.clear(len(prompts))
         self._reserve(max(map(len, prompts)) + new_tokens)
         micro_batches: list[list[tuple[int, Piece]]] = []
@@ -73,7 +73,7 @@ class CachedModel:
                 free -= len(piece.tokens)
         logits: dict[int, Tensor] = {}
         for rows, pieces in (zip(*pairs, strict=True) for pairs in micro_batches):
-            logits.update(zip(rows, self._run(Batch.of_pieces(pieces).to(self.device), rows[0]), strict=True))
+            logits.update(zip(rows, self._run(Batch.of_pieces(pieces).to(self.device), rows), strict=True))
         self._held = [list(prompt) for prompt in prompts]
         return torch.stack(list(logits.values()))
 
@@ -99,13 +99,16 @@ class CachedModel:
     def _decode(self, batch: Batch) -> Tensor:
         return self._run(batch.to(self.device))
 
-    def _run(self, batch: Batch, first_row: int | None = None) -> Tensor:
-        self._cache_layout.batch, self._cache_layout.first_row = batch, first_row
+    def _run(self, batch: Batch, rows: Sequence[int] | None = None) -> Tensor:
+        self._cache_layout.batch, self._cache_layout.prefilled = batch, rows
         return self.model(batch, self._caches)
 
     def _reserve(self, tokens: int) -> None:
         wanted = math.ceil(min(tokens, max_length(self.model.config)) / _CAPACITY_STEP) * _CAPACITY_STEP
-        self._cache_layout.capacity = max(self._cache_layout.capacity, wanted)
+        if wanted > self._cache_layout.capacity:
+            self._cache_layout.capacity = wanted
+            for cache in self._caches:
+                cache.resize()
 
     def _reusable(self, held: list[int], prompt: Sequence[int]) -> int:
         """Keys depend on their sequence's length once that is past the length that a RoPE was trained with."""
