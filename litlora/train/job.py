@@ -35,6 +35,8 @@ class Job:
     state: State | None = None  # The training checkpoint to resume from
     early_outcome: Result | InputError | None = None  # If out_dir holds the finished run, or can't be used
     restarts: int = 0  # After running out of memory
+    has_callbacks: bool = False  # The functions themselves stay in the caller's process.
+    has_metrics: bool = False
     # Under a launcher, rebuilds this job with rank 0's date and chat template. Only rank 0 sees those in out_dir.
     prepare_again: Callable[[dict[str, Any]], "Job"] | None = None
 
