@@ -15,22 +15,41 @@ class CudaGraphs:
 
     `run_batch` must leave its results in tensors that outlive it. All graphs share one pool of memory. The `largest`
     batch is captured first, so that later graphs reuse the memory that it frees, and the pool does not grow.
+
+    `run_rest` goes on where `run_batch` stopped, as a backward pass does. `resume` replays its own graph.
     """
 
-    def __init__(self, run_batch: Callable[[Batch], None], device: torch.device, largest: Batch | None = None) -> None:
-        self._run_batch, self._device, self._largest = run_batch, device, largest
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Batch]] = {}
+    def __init__(
+        self,
+        run_batch: Callable[[Batch], None],
+        device: torch.device,
+        largest: Batch | None = None,
+        run_rest: Callable[[Batch], None] | None = None,
+    ) -> None:
+        self._runs = [run_batch] if run_rest is None else [run_batch, run_rest]
+        self._device, self._largest = device, largest
+        self._graphs: dict[Hashable, tuple[list[torch.cuda.CUDAGraph], Batch]] = {}
+        self._rest: list[torch.cuda.CUDAGraph] = []
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, batch: Batch) -> None:
         """`batch` is on the host, and is copied into the graph's static inputs."""
+        (graph, *self._rest), inputs = self._graphs[self.capture(batch)]
+        inputs.refill(batch)
+        graph.replay()
+
+    def resume(self) -> None:
+        """Finish the latest batch. No other may have come between, since it would reuse the same memory."""
+        while self._rest:
+            self._rest.pop().replay()
+
+    def capture(self, batch: Batch) -> Hashable:
+        """Unless its shape, which is returned, has been captured before."""
         for new in [batch] if self._graphs or self._largest is None else [self._largest, batch]:
             shape = (new.longest, *((name, len(tensor)) for name, tensor in new.tensors().items()))
             if shape not in self._graphs:
                 self._graphs[shape] = self._capture(new.to(self._device))
-        graph, inputs = self._graphs[shape]
-        inputs.refill(batch)
-        graph.replay()
+        return shape
 
     def release(self) -> None:
         """Give the pool's memory back. Shapes are captured again as they occur."""
@@ -38,7 +57,10 @@ class CudaGraphs:
             self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
             torch.cuda.empty_cache()
 
-    def _capture(self, inputs: Batch) -> tuple[torch.cuda.CUDAGraph, Batch]:
+    def _capture(self, inputs: Batch) -> tuple[list[torch.cuda.CUDAGraph], Batch]:
+        return [self._record(run, inputs) for run in self._runs], inputs
+
+    def _record(self, run: Callable[[Batch], None], inputs: Batch) -> torch.cuda.CUDAGraph:
         graph, failure = torch.cuda.CUDAGraph(), None
         # Two things would break a capture: a recompile, which times kernels, and NCCL's watchdog thread, which polls
         # events. The stance prevents the first, and "thread_local" allows the second.
@@ -50,7 +72,7 @@ class CudaGraphs:
                 torch.cuda.graph(graph, self._pool, _capture_stream(self._device), capture_error_mode="thread_local"),
             ):
                 try:
-                    self._run_batch(inputs)
+                    run(inputs)
                 except Exception as error:
                     failure = error
         except RuntimeError as error:  # The capture was invalidated, and this error does not say why.
@@ -61,7 +83,7 @@ class CudaGraphs:
             # pool would go on using it after this one is gone.
             torch._C._cuda_clearCublasWorkspaces()
         if failure is None:
-            return graph, inputs
+            return graph
         try:
             raise failure
         finally:

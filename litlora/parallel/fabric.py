@@ -1,7 +1,7 @@
 """One rank's Fabric, its device mesh, and the collectives that are not FSDP's."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -81,6 +81,13 @@ class Ranks:
             set_timeout(PATIENCE, group)
         return mesh
 
+    def subgroup(self, groups: Iterable[Iterable[int]]) -> dist.ProcessGroup | None:
+        """Every rank names the same groups of ranks, and gets the one that it is in, if any."""
+        own = dist.new_subgroups_by_enumeration([list(group) for group in groups], PATIENCE)[0]
+        if own is not None:  # NCCL needs a collective of all its ranks before two of them may send to each other.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=own)
+        return own
+
     def connect(self) -> None:
         """Call this under a `Watchdog`, which from here on takes the place of the backend's timeout.
 
@@ -107,6 +114,23 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, group=self._cpu_group)
         return values
+
+    def send_tensors(self, named: Iterable[tuple[str, Tensor]], rank: int) -> None:
+        """CPU tensors, to a rank that calls `receive_tensors`."""
+        for name, tensor in named:
+            dist.send_object_list([(name, tensor.shape, tensor.dtype)], rank, self._cpu_group)
+            dist.send(tensor.contiguous(), rank, self._cpu_group)
+        dist.send_object_list([None], rank, self._cpu_group)
+
+    def receive_tensors(self, rank: int) -> Iterator[tuple[str, Tensor]]:
+        while True:
+            header: list[Any] = [None]
+            dist.recv_object_list(header, rank, self._cpu_group)
+            if header[0] is None:
+                return
+            name, shape, dtype = header[0]
+            dist.recv(tensor := torch.empty(shape, dtype=dtype), rank, self._cpu_group)
+            yield name, tensor
 
     def barrier(self) -> None:
         """Of the CPUs. Fabric's would wait for the devices too."""

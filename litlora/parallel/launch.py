@@ -28,7 +28,12 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Argument = TypeVar("Argument")
 Returned = TypeVar("Returned")
 # Shows the user a line of text or a progress event (see report/console.py). It has nothing to do with report.html.
-Report = Callable[[Any], None]
+# For a `Request`, it returns the caller's reply.
+Report = Callable[[Any], Any]
+
+
+class Request:
+    """A message to the caller's process, whose reply the rank waits for."""
 
 
 def launch(
@@ -128,7 +133,8 @@ def _environment(rank: int, ranks: int) -> dict[str, str]:
 
 
 def _supervise(processes: dict[Connection, "subprocess.Popen[bytes]"], stop: StopRequest, report: Report) -> Any:
-    ranks = {connection: rank for rank, connection in enumerate(processes)}
+    connections = list(processes)
+    ranks = {connection: rank for rank, connection in enumerate(connections)}
     outcomes: dict[int, Any] = {}
     while len(outcomes) < len(ranks):
         # Read all that is ready before acting on it: a death is the cause of the errors that come with it.
@@ -141,6 +147,10 @@ def _supervise(processes: dict[Connection, "subprocess.Popen[bytes]"], stop: Sto
                 raise content
             if kind == "outcome":
                 outcomes[rank] = content
+            elif isinstance(content, Request):
+                reply = report(content)
+                with contextlib.suppress(ConnectionError):  # The next read shows how the rank died.
+                    connections[rank].send(reply)
             else:
                 report(content)
     return outcomes[0]

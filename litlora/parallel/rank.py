@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import signal
 import sys
 import threading
@@ -13,17 +14,23 @@ import torch.distributed as dist
 
 from litlora.errors import Interrupted, LitLoRAError, TrainingError
 from litlora.output import unfailing_output
+from litlora.parallel.launch import Request
 
 
 @unfailing_output()
 def main(connection: Connection) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    caller_watch = threading.Thread(target=_end_with_caller, args=(connection,))
+    replies: queue.SimpleQueue[object] = queue.SimpleQueue()
+    caller_watch = threading.Thread(target=_end_with_caller, args=(connection, replies))
     sending = threading.Lock()  # The watchdog reports from its own thread.
 
     def send(kind: str, content: object) -> None:
         with sending, contextlib.suppress(ConnectionError):  # If the caller is gone, `_end_with_caller` ends us.
             connection.send((kind, content))
+
+    def report(event: object) -> object:
+        send("report", event)
+        return replies.get() if isinstance(event, Request) else None
 
     try:
         try:
@@ -34,7 +41,7 @@ def main(connection: Connection) -> None:
         store = dist.FileStore(os.path.join(rendezvous_folder, "store"), ranks)
         backend = dist.get_default_backend_for_device(device_type)
         dist.init_process_group(backend, rank=rank, world_size=ranks, store=store, device_id=device)
-        message = ("outcome", function(job, lambda event: send("report", event)))
+        message = ("outcome", function(job, report))
     except (LitLoRAError, Interrupted) as error:
         message = ("error", error)
     except Exception as error:
@@ -46,9 +53,10 @@ def main(connection: Connection) -> None:
     caller_watch.join()
 
 
-def _end_with_caller(connection: Connection) -> None:
+def _end_with_caller(connection: Connection, replies: queue.SimpleQueue[object]) -> None:
     with contextlib.suppress(EOFError, OSError):
-        connection.recv()
+        while True:
+            replies.put(connection.recv())
     os.killpg(0, signal.SIGKILL)
 
 

@@ -1,7 +1,7 @@
 """A rank's shard of each parameter, which is a run of its rows: loading it, setting it and all-gathering it."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from litlora.model.lora import LoRALinear
 from litlora.ops.row_norms import row_norms
 
 OnLoaded = Callable[[int, int], None]  # Given the bytes that are filled, and those in all
+_HELD_ELSEWHERE = "held_by_another_stage"
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -27,12 +28,18 @@ def load_frozen(
 ) -> None:
     """Give a model on the meta device its memory, and read only this rank's rows of the frozen weights into it."""
     allocate(model, device)
-    fill_frozen(model, checkpoint, on_loaded=on_loaded)
+    fill_frozen(model, checkpoint, {name for name, p in model.named_parameters() if not p.is_meta}, on_loaded)
+
+
+def leave_on_meta(tensors: Iterable[Tensor]) -> None:
+    """Another stage of the pipeline holds these, so this rank never allocates, reads or initialises them."""
+    for tensor in tensors:
+        setattr(tensor, _HELD_ELSEWHERE, True)
 
 
 def allocate(model: GPT, device: torch.device) -> None:
     """Unlike `to_empty`, this leaves alone what has memory already: rotary tables, and weights offloaded to the CPU."""
-    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+    model._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta and not hasattr(t, _HELD_ELSEWHERE) else t)
     model.angles.to(device)
     if model.tokens is not None:
         model.tokens.ids = model.tokens.ids.to(device)
@@ -64,6 +71,8 @@ def fill_frozen(
 def initialise_adapters(model: GPT, seed: int) -> None:
     """So that they change nothing yet. The frozen weights must be loaded, and every rank must call this."""
     for name, layer in model.adapted_layers().items():
+        if layer.lora_a.is_meta:
+            continue
         assign(layer, layer.initial_values(seed, name))
         if layer.magnitude is not None:
             fill(layer.magnitude, layer.adapted_rows(_frozen_row_norms(layer)))

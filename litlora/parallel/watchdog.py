@@ -29,6 +29,7 @@ _GRACE_SECONDS = 30.0  # Most errors come to all ranks, and rank 0 closes its lo
 _EXIT_SECONDS = 10.0  # For a rank to print its error and leave, after the others were ended
 _MESSAGE_BYTES, _TEXT_LENGTH = 8192, 500  # JSON takes up to 12 bytes for a character.
 _DISTRIBUTED = os.path.dirname(dist.__file__)
+_SCHEDULES = os.path.join(_DISTRIBUTED, "pipelining")
 _heartbeats = 0
 
 
@@ -152,8 +153,10 @@ class Watchdog:
     def _status(self) -> _Status:
         frames = traceback.walk_stack(sys._current_frames()[self._watched])
         stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
-        waiting = any(file.startswith(_DISTRIBUTED) for file, _, _ in stack)
         file, line, function = stack[0]
+        # A pipeline's schedule also calls its stage's forward and backward passes.
+        callers = [caller for caller, _, _ in stack if not caller.startswith(_SCHEDULES)]
+        waiting = any(name.startswith(_DISTRIBUTED) for name in (file, *callers))
         place = f"{function:.40} ({os.path.basename(file):.40}:{line})"
         left = self._left.is_set()
         return _Status(_heartbeats, hash(tuple(stack)), place, waiting, left, self._failure)
