@@ -157,7 +157,7 @@ class _Folding:
         """The checkpoint's name of a tensor that PEFT calls `path`. If it has one, the keys are accounted for."""
         family = self._checkpoint.family
         unloaded = family.unloaded_name(path)
-        name = self._unloaded.get(unloaded) if unloaded else family.stored_name(path)
+        name = self._unloaded.get(unloaded) if unloaded else self._checkpoint.stored_name(path)
         if name in self._base or (unloaded and not isinstance(self._checkpoint, WeightedCheckpoint)):
             for key in keys:
                 self.remaining.pop(key, None)

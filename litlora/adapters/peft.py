@@ -17,11 +17,13 @@ from litlora.adapters.peft_import import AdapterTensor, doubles_only_gate_up, in
 from litlora.adapters.peft_names import (
     PREFIX,
     TOKEN_ROWS,
+    adaptable_layers,
     adapts_experts,
     layer_tensors,
     peft_tensors,
     target_settings,
     token_modules,
+    with_stacked_experts,
 )
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint, begins_with
 from litlora.checkpoint.tensors import list_tensors, open_safetensors
@@ -30,7 +32,6 @@ from litlora.errors import CheckpointError
 from litlora.files import read_json, write_json
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
-from litlora.model.lora import LoRALinear
 from litlora.runs.folder import ADAPTER_FILES, identity_files
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
@@ -42,18 +43,19 @@ _BLOCK_NUMBER = re.compile(r"\b\d+\.")
 
 def to_peft(model: GPT, checkpoint: Checkpoint, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Split our fused adapter parameters, given unsharded by name, into PEFT's tensors."""
-    return {
+    tensors = {
         key: piece.clone()
         for name, rows in peft_tensors(model, checkpoint)
         for key, piece in zip(rows, values[name].split(list(rows.values())), strict=True)
     }
+    return with_stacked_experts(tensors) if checkpoint.stacks_experts else tensors
 
 
 def write_adapter(folder: Path, model: GPT, checkpoint: Checkpoint, values: Mapping[str, Tensor]) -> None:
     digest = checkpoint.digest if isinstance(checkpoint, WeightedCheckpoint) else None
     _save_with_digest(to_peft(model, checkpoint, values), folder / WEIGHTS_FILE, digest)
     lora = model.lora
-    if lora.rank_stabilised and adapts_experts(model):
+    if lora.rank_stabilised and adapts_experts(model) and not checkpoint.stacks_experts:
         # PEFT joins an expert's gate and up adapters and doubles rank and alpha, which keeps only plain LoRA's scale.
         lora = replace(lora, alpha=lora.scale * lora.rank, rank_stabilised=False)
     config = {
@@ -178,8 +180,7 @@ class StoredAdapter:
         """With the parts and blocks that the file has tensors for."""
         found = [
             (part, name)
-            for name, layer in checkpoint.empty_model(LoRAConfig(), Dtypes()).named_modules()
-            if isinstance(layer, LoRALinear)
+            for name, layer in adaptable_layers(checkpoint.empty_model(LoRAConfig(), Dtypes())).items()
             for part in layer.parts
             if f"{PREFIX}{checkpoint.peft_module(name, part)}.lora_A.weight" in self.tensors
         ]
@@ -314,6 +315,7 @@ def _not_plain(folder: Path, cause: str) -> CheckpointError:
 def _picks_blocks(config: Mapping[str, Any]) -> bool:
     targets = config.get("target_modules")
     by_name = targets != "all-linear" if isinstance(targets, str) else bool(_BLOCK_NUMBER.search(str(targets)))
+    by_name = by_name or bool(_BLOCK_NUMBER.search(str(config.get("target_parameters"))))
     return by_name or config.get("layers_to_transform") is not None or bool(config.get("exclude_modules"))
 
 

@@ -13,7 +13,7 @@ from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.tensors import StoredTensor
 from litlora.model.config import ExpertsConfig, LoRAConfig
 
-_STACKED_A = re.compile(r".*\.layers\.(\d+)\.mlp\.experts(?:\.base_layer)?\.lora_A\.weight")
+_STACKED_A = re.compile(r".*\.layers\.(\d+)\.(?:mlp\.)?experts(?:\.base_layer)?\.lora_A\.weight")
 _ROUTER = re.compile(r".*\.layers\.(\d+)\.mlp\.gate((?:\.lora_[AB])?\.weight)")
 _FACTOR = re.compile(rf"{re.escape(PREFIX)}(.*)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _ALL = slice(None)
@@ -78,7 +78,7 @@ def with_one_rank(
 
 
 def in_our_names(tensors: Mapping[str, AdapterTensor], checkpoint: Checkpoint, rank: int) -> dict[str, AdapterTensor]:
-    """Transformers 4 names some modules differently, and version 5 holds all of a block's experts in one."""
+    """Transformers 4 and text-only models name modules differently, and version 5 stacks a block's experts."""
     named = {_loaded_name(key, checkpoint): tensor for key, tensor in tensors.items()}
     named = _without_untrained_towers(named, checkpoint)
     if (experts := checkpoint.config.experts) is None:
@@ -96,7 +96,9 @@ def in_our_names(tensors: Mapping[str, AdapterTensor], checkpoint: Checkpoint, r
 
 
 def _loaded_name(key: str, checkpoint: Checkpoint) -> str:
-    return PREFIX + checkpoint.family.loaded_name(key.removeprefix(PREFIX)) if key.startswith(PREFIX) else key
+    if not key.startswith(PREFIX):
+        return key
+    return PREFIX + checkpoint.family.loaded_name(checkpoint.stored_name(key.removeprefix(PREFIX)))
 
 
 def _without_untrained_towers(named: dict[str, AdapterTensor], checkpoint: Checkpoint) -> dict[str, AdapterTensor]:
@@ -123,9 +125,8 @@ def _by_expert(
     if not (isinstance(a, StoredTensor) and isinstance(b, StoredTensor) and len(a.shape) == len(b.shape) == 2):
         return
     (stacked, inputs), width, own_rank = a.shape, checkpoint.config.width, a.shape[0] // experts.count
-    kinds = {(width, 2 * experts.width): ("gate", "up"), (experts.width, width): ("down",)}.get(
-        (inputs, b.shape[0]), ()
-    )
+    gate_up = ("gate_up",) if checkpoint.stacks_experts else ("gate", "up")
+    kinds = {(width, 2 * experts.width): gate_up, (experts.width, width): ("down",)}.get((inputs, b.shape[0]), ())
     if not stacked == b.shape[1] == own_rank * experts.count or own_rank > rank:
         return
     for place, kind in enumerate(kinds):

@@ -1,7 +1,12 @@
 """PEFT's names for our trained parameters: those of its tensors, and the targets in `adapter_config.json`."""
 
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from litlora.checkpoint.folder import Checkpoint
 from litlora.model.experts import ExpertLinear
@@ -10,6 +15,8 @@ from litlora.model.lora import LoRALinear
 
 PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # The rows themselves, despite the name
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
+_EXPERT_FACTOR = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.lora_([AB])\.weight")
 
 
 def layer_tensors(model: GPT, checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, int]]]:
@@ -35,25 +42,62 @@ def peft_tensors(model: GPT, checkpoint: Checkpoint) -> Iterator[tuple[str, dict
 
 def target_settings(model: GPT, checkpoint: Checkpoint) -> dict[str, Any]:
     """Modules are named by their last word, unless that would also pick some that have no adapter."""
-    lora, adapted, layers = model.lora, model.adapted_layers(), model.config.layers
-    paths = {checkpoint.peft_module(name, part) for name, layer in adapted.items() for part in layer.adapted}
-    words = set(map(_last_word, paths))
-    others = {
-        _last_word(checkpoint.peft_module(name, part))
-        for name, layer in model.blocks[-1].named_modules(prefix=f"blocks.{layers - 1}")
-        if isinstance(layer, LoRALinear)
-        for part in layer.parts.keys() - layer.adapted.keys()
-    }
-    has_experts = adapts_experts(model)
+    lora, layers, has_experts = model.lora, model.config.layers, adapts_experts(model)
+    modules, parameters, others = set(), set(), set()
+    for name, layer in adaptable_layers(model).items():
+        for part in layer.parts:
+            path = checkpoint.peft_module(name, part)
+            if part not in layer.adapted:
+                others |= {_last_word(path)} if block_of(name) >= lora.first_layer else set()
+            elif checkpoint.stacks_experts and isinstance(layer, ExpertLinear):
+                parameters.add(_EXPERT_NUMBER.sub("", path))
+            elif checkpoint.stacks_experts and part == "router" and not path.endswith("proj"):  # It is no nn.Linear.
+                parameters.add(f"{path}.weight")
+            else:
+                modules.add(path)
+    words = set(map(_last_word, modules))
     # A vision tower uses the same words, and PEFT adapts the experts of all blocks whatever `layers_to_transform` says.
     full_paths = words & others or checkpoint.family.section or lora.block_parts or (has_experts and lora.first_layer)
     by_layer = not full_paths and 0 < lora.first_layer < layers
     return {
-        "target_modules": sorted(set(map(_all_experts, paths)) if full_paths else words),
+        "target_modules": sorted(set(map(_all_experts, modules)) if full_paths else words),
+        **({"target_parameters": sorted(parameters)} if parameters else {}),
         "layers_to_transform": list(range(lora.first_layer, layers)) if by_layer else None,
         "fan_in_fan_out": checkpoint.family.transposed and checkpoint.scheme is None,
-        "lora_dropout": 0.0 if has_experts else lora.dropout,  # PEFT refuses to load experts' adapters with any.
+        # PEFT refuses to load the adapters of parameters, such as experts, with any.
+        "lora_dropout": 0.0 if has_experts or parameters else lora.dropout,
     }
+
+
+def adaptable_layers(model: GPT) -> dict[str, LoRALinear]:
+    """Those of the blocks, and the head."""
+    modules = (*model.blocks.named_modules(prefix="blocks"), ("head", model.head))
+    return {name: layer for name, layer in modules if isinstance(layer, LoRALinear)}
+
+
+def block_of(layer: str) -> int:
+    """-1 for the head."""
+    return int(layer.split(".")[1]) if layer.startswith("blocks.") else -1
+
+
+def with_stacked_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As PEFT's `target_parameters` has them, which is also what vLLM expects of these families.
+
+    A is (experts * r, in), expert by expert. B is (out, r * experts), with the experts' columns interleaved. PEFT wraps
+    the module once for each parameter, so `gate_up_proj`, which comes first, ends up in the `base_layer`.
+    """
+    found: dict[str, Tensor] = {}
+    stacks: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
+    for key, tensor in tensors.items():
+        if match := _EXPERT_FACTOR.fullmatch(key):
+            stacks[match.groups()].append(tensor)
+        else:
+            found[key] = tensor
+    for (experts, projection, factor), each in stacks.items():
+        is_inner = projection == "gate_up_proj" and (experts, "down_proj", factor) in stacks
+        key = f"{experts}{'.base_layer' * is_inner}.lora_{factor}.weight"
+        found[key] = torch.cat(each) if factor == "A" else torch.stack(each, 2).flatten(1)
+    return found
 
 
 def adapts_experts(model: GPT) -> bool:

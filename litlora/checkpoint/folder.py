@@ -9,6 +9,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from litlora.checkpoint.experts import (
+    OF_ONE_EXPERT,
+    Joined,
+    is_stored_transposed,
+    oriented,
+    stored_pieces,
+    unstacked,
+    with_gate_and_up_joined,
+)
 from litlora.checkpoint.hub import Source
 from litlora.checkpoint.quantised import read_scheme
 from litlora.checkpoint.quantised.scheme import PackedTensor, Scheme
@@ -25,8 +34,11 @@ from litlora.model.lora import LoRALinear
 from litlora.quant.format import QuantFormat
 from litlora.quant.quantise import chosen_format
 
+AnyTensor = StoredTensor | PackedTensor | Transposed | Joined
 READ_ELEMENTS = 2**22  # The most to read at once, so that loading holds little beyond what it keeps.
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 256, 2**15  # Stored digests depend on these.
+# Where the decoder lies in a multimodal model, by the version of Transformers, and in a text-only one.
+_DECODER_PREFIXES = ("model.language_model.", "language_model.model.", "model.")
 
 
 @dataclass(frozen=True)
@@ -90,10 +102,36 @@ class Checkpoint:
 
     def stored_module(self, module: str, part: str = "") -> str:
         """The checkpoint's name for one of our modules, such as `blocks.3.mlp_norm`, or for a linear layer's part."""
-        *block, name = module.split(".")
-        name, *expert = (part or name).split(".")
-        template = self.family.other_weights(self.config).get(name) or self.family.weights[name]
-        return template.format(*block[1:], *expert)
+        words = module.split(".")
+        nested = ".".join(words[-2:])
+        name, *expert = part.split(".") if part else [nested if nested in self._names else words[-1]]
+        return self._names[name].format(*words[1:2], *expert)
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        return {**self.family.weights, **self.family.other_weights(self.config)}
+
+    def stored_name(self, name: str) -> str:
+        """The family's name for a module or tensor, given any that files or adapters use, with a wrapper or without."""
+        for prefix in _DECODER_PREFIXES if self._decoder_prefix else ():
+            if name.startswith(prefix) and name[len(prefix) :].partition(".")[0] in self._decoder_modules:
+                return self._decoder_prefix + name[len(prefix) :]
+        if self._decoder_prefix and (rest := name.removeprefix("language_model.")).startswith("lm_head."):
+            return self._names["head"] + rest.removeprefix("lm_head")
+        return self.family.stored_name(name)
+
+    @functools.cached_property
+    def _decoder_prefix(self) -> str:
+        return next((prefix for prefix in _DECODER_PREFIXES if self._names["embedding"].startswith(prefix)), "")
+
+    @functools.cached_property
+    def _decoder_modules(self) -> set[str]:
+        return {name.removeprefix(self._decoder_prefix).partition(".")[0] for name in self._names.values()}
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether an expert's gate and up projections are one module, with one adapter, in a stack of all experts."""
+        return "expert_gate_up" in self._names
 
     def peft_module(self, module: str, part: str = "") -> str:
         """The same module's path in an adapter."""
@@ -105,6 +143,9 @@ class Checkpoint:
             if parameter.requires_grad and not model.lora.every_weight:
                 continue
             path, _, kind = name.rpartition(".")
+            if kind not in ("weight", "bias"):  # Such as attention sinks, which the family's table names in full
+                yield name, {self.stored_module(name): tuple(parameter.shape)}
+                continue
             module = model.get_submodule(path)
             if module is model.head and self.config.tied_head and kind == "weight":
                 parts = {"embedding": len(parameter)}
@@ -130,8 +171,7 @@ class Checkpoint:
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
         """Download the weights if need be, and check their names and shapes against the config."""
         listed = {name: t for path in self.source.weight_files(token) for name, t in list_tensors(path).items()}
-        found = listed if self.scheme is None else self.scheme.weights(listed)
-        tensors = {self.family.stored_name(name): tensor for name, tensor in found.items()}
+        tensors = {self.stored_name(name): tensor for name, tensor in self._as_weights(listed).items()}
         ends, config = [self.stored_module(name) + ".weight" for name in ("embedding", "head")], self.config
         if config.tied_head and ends[0] not in tensors and ends[1] in tensors:  # A file may keep either name.
             tensors[ends[0]] = tensors.pop(ends[1])
@@ -142,20 +182,25 @@ class Checkpoint:
         list(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
         return checkpoint
 
+    def _as_weights(self, listed: Mapping[str, StoredTensor]) -> Mapping[str, AnyTensor]:
+        """With the tensors of a quantised module as one weight, and with each expert's weights by themselves."""
+        experts, transposed = self.config.experts, getattr(self.family, "experts_transposed", False)
+        if experts is not None:
+            listed = unstacked(listed, gate_apart=not self.stacks_experts)
+            listed = oriented(listed, self.config.width, experts.width, transposed)
+        found = listed if self.scheme is None else self.scheme.weights(listed)
+        return with_gate_and_up_joined(found, transposed) if experts and self.stacks_experts else found
+
 
 @dataclass(frozen=True)
 class WeightedCheckpoint(Checkpoint):
-    tensors: Mapping[str, StoredTensor | PackedTensor]
+    tensors: Mapping[str, AnyTensor]
     changed: frozenset[str] = frozenset()  # Of those, the ones that an adapter has put in place of the model's
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the middle rows of many tensors, which further training changes. Hashing all takes minutes."""
-        stored = [
-            piece
-            for tensor in self.tensors.values()
-            for piece in (tensor.pieces.values() if isinstance(tensor, PackedTensor) else [tensor])
-        ]
+        stored = [piece for tensor in self.tensors.values() for piece in stored_pieces(tensor)]
         # By a hash, because every nth name may be the same projection in each block.
         picked = sorted(stored, key=lambda tensor: hashlib.sha256(tensor.name.encode()).digest())
         digest = hashlib.sha256()
@@ -185,6 +230,12 @@ class WeightedCheckpoint(Checkpoint):
                 parameter,
                 [self._tensor(name, shape, self.is_transposed(model, parameter)) for name, shape in shapes.items()],
             )
+
+    def is_transposed_expert(self, name: str) -> bool:
+        """Whether this expert's weight is written as (in, out), as the family or its own files have it."""
+        if not (expert := OF_ONE_EXPERT.fullmatch(name)) or expert["kind"] != "weight":
+            return False
+        return getattr(self.family, "experts_transposed", False) or is_stored_transposed(self.tensors.get(name))
 
     def embedding_rows(self, ids: Sequence[int]) -> np.ndarray:
         embedding = self.tensors[self.stored_module("embedding") + ".weight"]

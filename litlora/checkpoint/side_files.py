@@ -11,6 +11,7 @@ from huggingface_hub import utils
 
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.checkpoint.hub import Source
+from litlora.checkpoint.quantised import CONFIG_KEYS
 from litlora.errors import CheckpointError
 from litlora.files import read_json, read_optional_json, write_json
 
@@ -18,10 +19,11 @@ from litlora.files import read_json, read_optional_json, write_json
 CARRIED_FILES = (
     "tokenizer.model",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     *(name + suffix for name in ("LICENSE", "NOTICE", "USE_POLICY") for suffix in ("", ".txt", ".md")),
 )
-_DROPPED_SETTINGS = ("quantization_config", "auto_map", "_name_or_path")  # The folder holds no code for an auto_map.
+_DROPPED_SETTINGS = (*CONFIG_KEYS, "auto_map", "_name_or_path")  # The folder holds no code for an auto_map.
 # These say where the tokenizer came from, or repeat what tokenizer.json and the template's own file hold.
 _DROPPED_TOKENIZER_SETTINGS = re.compile(
     r".*_file|.*name_or_path|auto_map|tokenizer_class|backend|is_local|local_files_only|cache_dir|token|use_auth_token"

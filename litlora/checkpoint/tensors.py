@@ -5,7 +5,7 @@ import math
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,8 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    start: int = 0  # Its first byte in a safetensors file
+    start: int = 0  # Its first byte in a safetensors file. In a `.bin` file, within the tensor that it is part of
+    whole: str | None = None  # The name of the file's tensor, if this is only a part of it
 
     @property
     def is_float(self) -> bool:
@@ -93,10 +94,18 @@ class StoredTensor:
     def rows(self, start: int, stop: int) -> Tensor:
         return self.read(slice(start, stop))
 
+    def part(self, name: str, shape: tuple[int, ...], index: int) -> "StoredTensor":
+        """One of the equal runs of values that it consists of."""
+        start = self.start + index * math.prod(shape) * DTYPES.get(self.dtype, torch.uint8).itemsize
+        return replace(self, name=name, shape=shape, start=start, whole=self.name)
+
     def read(self, *index: slice) -> Tensor:
         # The file is mapped anew for each read. One long-lived handle would keep every page it touched resident.
         if self.path.suffix == ".bin":
-            return _map_pickle(self.path)[self.name][index].clone(memory_format=torch.contiguous_format)
+            values = _map_pickle(self.path)[self.whole or self.name]
+            if self.whole:
+                values = values.flatten().narrow(0, self.start // values.itemsize, math.prod(self.shape))
+            return values.view(self.shape)[index].clone(memory_format=torch.contiguous_format)
         # Not with `safe_open`, which parses the header each time. That of a mixture of experts runs to megabytes.
         dtype = DTYPES[self.dtype]
         try:
@@ -131,6 +140,14 @@ class Transposed:
     stored: StoredTensor
 
     @property
+    def dtype(self) -> str:
+        return self.stored.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.stored.is_float
+
+    @property
     def name(self) -> str:
         return self.stored.name
 
@@ -140,3 +157,6 @@ class Transposed:
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self.stored.read(slice(None), slice(start, stop)).T.contiguous()
+
+    def read(self) -> Tensor:
+        return self.stored.read().t().contiguous()

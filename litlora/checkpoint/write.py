@@ -7,18 +7,21 @@ import contextlib
 import functools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from litlora.checkpoint.folder import WeightedCheckpoint
+from litlora.checkpoint.experts import OF_ONE_EXPERT
+from litlora.checkpoint.folder import READ_ELEMENTS, WeightedCheckpoint
 from litlora.checkpoint.side_files import write_config
-from litlora.checkpoint.tensors import DTYPE_NAMES
+from litlora.checkpoint.tensors import DTYPE_NAMES, DTYPES
 from litlora.files import write_json
 from litlora.model.gpt import GPT
 
@@ -35,6 +38,47 @@ class LazyTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def copied(name: str, weight: Any, dtype: torch.dtype | None = None) -> LazyTensor:
+    """A tensor of a checkpoint, in its own dtype unless one is given."""
+    own = dtype or DTYPES[weight.dtype]
+
+    def pieces() -> Iterator[Tensor]:
+        if not weight.shape:
+            return iter([weight.read().to(own)])
+        return (weight.rows(start, stop).to(own) for start, stop in row_spans(weight.shape[0], weight.shape))
+
+    return LazyTensor(name, weight.shape, own, pieces)
+
+
+def row_spans(count: int, shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    step = max(1, READ_ELEMENTS // max(1, math.prod(shape[1:])))
+    return ((start, min(start + step, count)) for start in range(0, count, step))
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    """For one of GPT-2's weights or one expert's, which are small enough to hold at once."""
+    return LazyTensor(tensor.name, tensor.shape[::-1], tensor.dtype, lambda: [torch.cat(list(tensor.pieces())).T])
+
+
+def with_stacked_experts(tensors: Iterable[LazyTensor], checkpoint: WeightedCheckpoint) -> list[LazyTensor]:
+    """As Transformers holds them, for the families that publish them so."""
+    found: list[LazyTensor] = []
+    stacks: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
+    for tensor in tensors:
+        if checkpoint.stacks_experts and (match := OF_ONE_EXPERT.fullmatch(tensor.name)):
+            name = f"{match['experts']}.{match['projection']}{'_bias' if match['kind'] == 'bias' else ''}"
+            is_transposed = checkpoint.is_transposed_expert(tensor.name)
+            stacks[name][int(match["expert"])] = transposed(tensor) if is_transposed else tensor
+        else:
+            found.append(tensor)
+    return found + [_stack(name, [experts[e] for e in sorted(experts)]) for name, experts in stacks.items()]
+
+
+def _stack(name: str, experts: Sequence[LazyTensor]) -> LazyTensor:
+    shape = (len(experts), *experts[0].shape)
+    return LazyTensor(name, shape, experts[0].dtype, lambda: (piece for own in experts for piece in own.pieces()))
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -94,23 +138,20 @@ def write_whole_model(folder: Path, model: GPT, checkpoint: WeightedCheckpoint, 
     tensors = list(_trained(model, checkpoint, functools.lru_cache(1)(values.__getitem__)))
     if checkpoint.family.section is not None:  # The rest of a multimodal model, which we never ran
         written = {tensor.name for tensor in tensors} | {checkpoint.stored_module("head") + ".weight"}
-        tensors += [
-            LazyTensor(name, stored.shape, torch.float32, lambda s=stored: [s.rows(0, s.shape[0]).float()])  # type: ignore[misc]
-            for name, stored in checkpoint.tensors.items()
-            if name not in written and stored.is_float and stored.shape
-        ]
-    write_shards(folder, tensors)
+        rest = {name: stored for name, stored in checkpoint.tensors.items() if name not in written}
+        tensors += [copied(name, stored, torch.float32 if stored.is_float else None) for name, stored in rest.items()]
+    write_shards(folder, with_stacked_experts(tensors, checkpoint))
     write_config(folder, checkpoint.source, torch.float32, model.config.tied_head, model.config.vocab_size)
 
 
 def _trained(model: GPT, checkpoint: WeightedCheckpoint, value_of: Callable[[str], Tensor]) -> Iterator[LazyTensor]:
-    def pieces(parameter: str, rows: slice, transposed: bool) -> Iterator[Tensor]:
-        part = value_of(parameter)[rows]
-        yield part.T if transposed else part
+    def pieces(parameter: str, rows: slice) -> Iterator[Tensor]:
+        yield value_of(parameter)[rows]
 
     for parameter, shapes in checkpoint.stored_shapes(model):
-        first, transposed = 0, checkpoint.is_transposed(model, parameter)
+        first = 0
         for name, shape in shapes.items():
-            part = functools.partial(pieces, parameter, slice(first, first + shape[0]), transposed)
-            yield LazyTensor(name, shape[::-1] if transposed else shape, torch.float32, part)
+            rows = functools.partial(pieces, parameter, slice(first, first + shape[0]))
+            tensor = LazyTensor(name, shape, torch.float32, rows)
+            yield transposed(tensor) if checkpoint.is_transposed(model, parameter) else tensor
             first += shape[0]

@@ -1,6 +1,5 @@
 """The tensors of a merged model, each computed from the files a few rows at a time."""
 
-import math
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -9,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litlora.checkpoint.folder import READ_ELEMENTS, WeightedCheckpoint
+from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.checkpoint.storage import Weight
 from litlora.checkpoint.tensors import DTYPES, StoredTensor
-from litlora.checkpoint.write import LazyTensor
+from litlora.checkpoint.write import LazyTensor, copied, row_spans, transposed, with_stacked_experts
 from litlora.errors import CheckpointError
 from litlora.export.changes import Changes
 from litlora.model.config import Dtypes, LoRAConfig
@@ -25,7 +24,7 @@ class Merge:
         """With `quantize`, the blocks' weights are those that it gave the run. Nothing is quantised after merging."""
         self._checkpoint, self._scale, self._rounded = checkpoint, changes.scale, checkpoint.rounded_weights(quantize)
         self._embedding, self._head = (f"{checkpoint.stored_module(name)}.weight" for name in ("embedding", "head"))
-        stored_name = checkpoint.family.stored_name
+        stored_name = checkpoint.stored_name
         self._modules = {stored_name(f"{module}.weight"): change for module, change in changes.modules.items()}
         self._rows = {stored_name(f"{module}.weight"): rows for module, rows in changes.rows.items()}
         if checkpoint.config.tied_head and self._embedding in self._rows:
@@ -40,27 +39,27 @@ class Merge:
         stacks = dict(checkpoint.stored_parameters(model))
         for parameter, names in checkpoint.stored_shapes(model):
             for name, weight in zip(names, stacks[parameter], strict=True):
-                transposed = checkpoint.is_transposed(model, parameter)
-                tensors[name] = self._merged(name, self._rounded.get(weight.name, weight), transposed)
+                if not parameter.endswith((".weight", ".bias")):  # Such as decay rates, which may be stored wider
+                    tensors[name] = copied(name, weight)
+                    continue
+                merged = self._merged(name, self._rounded.get(weight.name, weight))
+                tensors[name] = transposed(merged) if checkpoint.is_transposed(model, parameter) else merged
         if checkpoint.config.tied_head and not self.tied_head:
             tensors[self._head] = self._merged(self._head, checkpoint.tensors[self._embedding])
         for name, other in checkpoint.tensors.items():  # Such as a vision tower
             if name not in tensors and name != self._head:
-                tensors[name] = _copied(name, other) if isinstance(other, StoredTensor) else self._merged(name, other)
-        return list(tensors.values())
+                tensors[name] = copied(name, other) if isinstance(other, StoredTensor) else self._merged(name, other)
+        return with_stacked_experts(tensors.values(), checkpoint)
 
-    def _merged(self, name: str, weight: Weight, transposed: bool = False) -> LazyTensor:
+    def _merged(self, name: str, weight: Weight) -> LazyTensor:
         shape = (self.vocab_size, weight.shape[1]) if name in (self._embedding, self._head) else weight.shape
-        pieces = partial(self._pieces, name, weight, shape[0])
-        if transposed:  # Only GPT-2's, which are small enough to hold at once
-            return LazyTensor(name, shape[::-1], self.dtype, lambda: [torch.cat(list(pieces())).T])
-        return LazyTensor(name, shape, self.dtype, pieces)
+        return LazyTensor(name, shape, self.dtype, partial(self._pieces, name, weight, shape[0]))
 
     def _pieces(self, name: str, weight: Weight, count: int) -> Iterator[Tensor]:
         change, trained_rows = self._modules.get(name), self._rows.get(name, {})
         factors, is_trained = change and change.factors(), change or name in self._checkpoint.changed
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        for start, stop in _spans(count, weight.shape):
+        for start, stop in row_spans(count, weight.shape):
             rows = weight.rows(min(start, weight.shape[0]), min(stop, weight.shape[0]))
             if new := stop - start - len(rows):
                 rows = torch.cat([rows, rows.new_zeros(new, *rows.shape[1:])])
@@ -97,17 +96,3 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, generator: torch.Ge
         return values
     noise = torch.randint(dropped, values.shape, dtype=torch.int32, generator=generator)
     return noise.add_(values.view(torch.int32)).bitwise_and_(-dropped).view(torch.float32).to(dtype)
-
-
-def _copied(name: str, stored: StoredTensor) -> LazyTensor:
-    def pieces() -> Iterator[Tensor]:
-        if not stored.shape:
-            return iter([stored.read()])
-        return (stored.rows(start, stop) for start, stop in _spans(stored.shape[0], stored.shape))
-
-    return LazyTensor(name, stored.shape, DTYPES[stored.dtype], pieces)
-
-
-def _spans(count: int, shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    step = max(1, READ_ELEMENTS // max(1, math.prod(shape[1:])))
-    return ((start, min(start + step, count)) for start in range(0, count, step))

@@ -85,7 +85,7 @@ def _scales(packed: Tensor, quant: QuantFormat, tables: Tensor | None) -> Tensor
         return scales.float()
     second = quant.field(packed, "second_scales")
     if tables is None:
-        levels = scale_levels(packed.device)[scales.int()]
+        levels = scale_levels(packed.device, quant.levels)[scales.int()]
     else:
         table, earlier = quant.field(packed, "tag").long().split(1, 1)
         levels = tables[table, scales.long()]

@@ -23,18 +23,20 @@ _NF4 = (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # E2M1's magnitudes. The fourth bit is the sign.
 
 
 @dataclass(frozen=True)
 class QuantFormat:
     inputs: int
-    values: Literal["integer", "nf4", "fp8"]  # What a code stands for. Only integers have zeros
+    values: Literal["integer", "nf4", "fp4", "fp8"]  # What a code stands for. Only integers have zeros
     bits: int  # 2, 4 or 8. The first code lies in the lowest bits
     group: int  # Inputs that share a scale
     scales: str = "float32"  # Their dtype. uint8 is a code too: a level, times a second scale, plus the row's offset
     run: int = 0  # Groups that share a second scale
     # Each checkpoint module brings a table: the group of each input (GPTQ's act-order), or the levels of uint8 scales.
     tabled: bool = False
+    levels: Literal["dynamic", "e8m0", "e4m3"] = "dynamic"  # Of uint8 scales with no table: QLoRA's, MXFP4's, NVFP4's
 
     @property
     def name(self) -> str:
@@ -47,7 +49,7 @@ class QuantFormat:
 
     @property
     def nested(self) -> bool:
-        """Whether the scales are quantised too: QLoRA's double quantisation."""
+        """Whether the scales are quantised too, as in QLoRA's double quantisation."""
         return self.scales == "uint8"
 
     @property
@@ -114,6 +116,8 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:  # (n, in) -> (n, bytes), ui
 def code_values(values: str, device: torch.device) -> Tensor:  # (codes,), float32
     if values == "fp8":  # Looked up, because MPS and GPUs before Ada can't convert float8.
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+    if values == "fp4":
+        return torch.tensor([*_FP4, *(-value for value in _FP4)], dtype=torch.float32).to(device)
     return (torch.tensor(_NF4) if values == "nf4" else torch.arange(256)).to(device, torch.float32)
 
 
@@ -124,8 +128,13 @@ def byte_values(values: str, bits: int, device: torch.device) -> Tensor:  # (256
 
 
 @functools.cache
-def scale_levels(device: torch.device) -> Tensor:  # (256,), float32, rising
-    """QLoRA's 8-bit levels for scales: 64 even steps in the decade below 1, and half as many in each lower one."""
+def scale_levels(device: torch.device, levels: str = "dynamic") -> Tensor:  # (256,), float32
+    """What each code of a scale stands for."""
+    if levels == "e4m3":
+        return code_values("fp8", device)
+    if levels == "e8m0":
+        return torch.arange(256, dtype=torch.uint8).view(torch.float8_e8m0fnu).float().to(device)
+    # QLoRA's, rising: 64 even steps in the decade below 1, and half as many in each lower one.
     steps = [(torch.arange(2**k, dtype=torch.float64) + 0.5) / 2**k for k in range(7)]
     positive = torch.cat([(0.1 + 0.9 * step) * 10.0 ** (k - 6) for k, step in enumerate(steps)]).float()
     return torch.cat([-positive.flip(0), torch.zeros(1), positive, torch.ones(1)]).to(device)

@@ -71,11 +71,11 @@ def test_a_damaged_folder_is_refused(folder, name, damage, message):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "NVIDIA ModelOpt.*FP8"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "NVIDIA ModelOpt.*w4a8_awq"),
         (
             "config.json",
-            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
-            "ModelOpt.*NVFP4",
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}},
+            "ModelOpt.*nvfp4_awq",
         ),
         ("config.json", {"compression_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
         ("config.json", {"quantization": {"group_size": 64, "bits": 4}}, "MLX"),

@@ -143,7 +143,7 @@ def test_a_70b_block_takes_few_bits_and_little_memory_to_dequantise(quantize, se
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ of version 'gemv'"),
         (BNB | {"bnb_4bit_quant_type": "fp4"}, "bitsandbytes' fp4"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
-        ({"quant_method": "fp8"}, "weight_block_size None"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, r"weight_block_size \[128\]"),
         (GPTQ | {"group_size": 16}, r"its qzeros is I32 \[\d, \d\]"),
         (GPTQ | {"group_size": 8, "bits": 8}, "its qzeros is"),
         ({"quant_method": "awq", "group_size": 8}, "its qzeros is"),

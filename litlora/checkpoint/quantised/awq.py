@@ -28,7 +28,7 @@ class AWQTensor(PackedTensor):
 
 
 class AWQ(Scheme):
-    label, marker = "AWQ", "qweight"
+    label, markers = "AWQ", ("qweight",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

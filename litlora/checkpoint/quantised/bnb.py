@@ -40,7 +40,7 @@ class BitsAndBytesTensor(PackedTensor):
 
 
 class BitsAndBytes(Scheme):
-    label, marker = "bitsandbytes NF4", "weight.quant_state.bitsandbytes__nf4"
+    label, markers = "bitsandbytes NF4", ("weight.quant_state.bitsandbytes__nf4",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -54,7 +54,7 @@ class BitsAndBytes(Scheme):
 
     def read(self, module: Module) -> PackedTensor:
         try:
-            state = json.loads(module.require(self.marker, ["U8"], None).read().numpy().tobytes())
+            state = json.loads(module.require(self.markers[0], ["U8"], None).read().numpy().tobytes())
             (outputs, inputs), block, nested = state["shape"], state["blocksize"], state.get("nested_blocksize", 0)
             quant, blocks = _quant_format(inputs, block, nested), -(-outputs * inputs // block)
             offset = float(state["nested_offset"]) if nested else 0.0

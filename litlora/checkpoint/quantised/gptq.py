@@ -56,7 +56,7 @@ def _split(words: Tensor, bits: int) -> Tensor:  # (n, w), int32 -> (n, 32 * w /
 
 
 class GPTQ(Scheme):
-    label, marker = "GPTQ", "qweight"
+    label, markers = "GPTQ", ("qweight",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

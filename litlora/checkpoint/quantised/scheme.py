@@ -16,6 +16,8 @@ from litlora.quant.format import QuantFormat
 
 SCALE_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignored_layers")
+# For quantising activations and the KV cache, which we keep in the run's precision.
+_ACTIVATION_SCALES = re.compile(r".*\.(?:(?:input|output|activation|input_global|[kvq]|kv)_scale|input_zero_point)")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,15 @@ class Module:
     def __contains__(self, piece: str) -> bool:
         return f"{self.name}.{piece}" in self._tensors
 
+    def shape(self, piece: str) -> tuple[int, ...]:
+        return self._tensors[f"{self.name}.{piece}"].shape if piece in self else ()
+
+    def dtype(self, piece: str) -> str | None:
+        return self._tensors[f"{self.name}.{piece}"].dtype if piece in self else None
+
+    def require_scalar(self, piece: str, dtypes: Collection[str]) -> StoredTensor:
+        return self.require(piece, dtypes, *(1 for _ in self.shape(piece)))
+
     def require(self, piece: str, dtypes: Collection[str], *shape: int | None) -> StoredTensor:
         """A size of None may be any."""
         stored = self._tensors.get(f"{self.name}.{piece}")
@@ -78,7 +89,7 @@ class Scheme(ABC):
     """A checkpoint's `quantization_config`. Making one raises `Unsupported` for a variant that we can't read."""
 
     label: str
-    marker: str  # A tensor that a module has if it is quantised
+    markers: tuple[str, ...]  # A module that is quantised has one of these tensors
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -98,10 +109,12 @@ class Scheme(ABC):
 
     def weights(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor | PackedTensor]:
         """With each quantised module's tensors replaced by one `weight`."""
-        suffix = f".{self.marker}"
-        found = [self.read(Module(name.removesuffix(suffix), tensors)) for name in tensors if name.endswith(suffix)]
+        suffixes = [f".{marker}" for marker in self.markers]
+        modules = [name.removesuffix(suffix) for suffix in suffixes for name in tensors if name.endswith(suffix)]
+        found = [self.read(Module(name, tensors)) for name in modules]
         used = {piece.name for weight in found for piece in weight.pieces.values()}
-        return {name: t for name, t in tensors.items() if name not in used} | {w.name: w for w in found}
+        rest = {name: t for name, t in tensors.items() if name not in used and not _ACTIVATION_SCALES.fullmatch(name)}
+        return rest | {weight.name: weight for weight in found}
 
     def choice(self, keys: tuple[str, ...], allowed: tuple[object, ...]) -> object:
         """The value of the first of `keys` that is set. The first of `allowed` is the default."""

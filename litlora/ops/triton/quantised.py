@@ -37,7 +37,7 @@ def _kernel_arguments(
 ) -> tuple[Tensor, int, Tensor | None, Tensor | None, _Format]:
     """The words, their rows' stride, and the `values`, `tables` and `FORMAT` of `_dequantise`."""
     if quant.nested and tables is None:
-        tables = scale_levels(packed.device)
+        tables = scale_levels(packed.device, quant.levels)
     values = None if quant.values == "integer" else code_values(quant.values, packed.device)
     sizes = quant.inputs, quant.bits, quant.group, quant.run, 0 if tables is None else tables.shape[-1]
     optional = map(quant.starts.get, ("zeros", "offset", "second_scales", "tag"))
