@@ -3,7 +3,9 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +24,29 @@ def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
+@dataclass
+class LayerAdapter:
+    """An adapter that does not train, for a layer to run in place of its own. With no `parts`, it adapts nothing."""
+
+    parts: Mapping[str, int]
+    cast: tuple[Tensor, Tensor] | None = None  # A and B as the matmuls read them. None: the layer's own parameters
+    magnitude: Tensor | None = None  # DoRA's, beside `cast`
+    gain: Tensor | None = None  # Made from it in the first forward pass, since only there a sharded weight is whole
+
+
 class LoRALinear(nn.Module):
     """Projections that share an input, stacked into one frozen matmul. Each adapted part has its own A and B.
 
     `lora_a` and `lora_b` stack those of the adapted parts along their rows, as `weight` stacks all parts. So does
     DoRA's `magnitude`, the norm that each row of the adapted weight is scaled to.
+
+    Inside `switched_to`, a layer runs another adapter. So a forward pass asks `has_adapter`, `has_gain`, `_a`, `_b` and
+    `_gain`, and does not read the parameters itself.
     """
 
     reads_cast = True  # Whether the forward pass has a use for `cast`
     cast: tuple[Tensor, Tensor] | None = None  # `lora_a` and `_scaled_b()`, while `CastAdapters` keeps them
+    switched: LayerAdapter | None = None
     channel_keys: Tensor
     tables: Tensor | None  # One per part, where the quantisation format has them. They come from the checkpoint
 
@@ -68,6 +84,14 @@ class LoRALinear(nn.Module):
         """The rows of the weight that one token is multiplied by."""
         return sum(self.parts.values())
 
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.adapted if self.switched is None else self.switched.parts)
+
+    @property
+    def has_gain(self) -> bool:
+        return self._magnitude() is not None
+
     def store_as(self, quant: QuantFormat) -> None:
         """Hold the weight quantised. For a layer on the meta device."""
         self.quant_format, self.arithmetic = quant, quant.name
@@ -99,11 +123,24 @@ class LoRALinear(nn.Module):
             keys.append(torch.randint(KEY_RANGE, (inputs,), generator=generator) | 1)
         return {"lora_a": torch.cat(a), "lora_b": torch.zeros(self.lora_b.shape), "channel_keys": torch.stack(keys)}
 
+    @torch.no_grad()
+    def frozen_adapter(self, values: Mapping[str, Tensor]) -> LayerAdapter:
+        """The adapter that this layer would be with these unsharded values as its trained parameters."""
+        own = dict(self._parameters)
+        self._parameters.update(values)  # type: ignore[arg-type]
+        try:
+            a, b = self._a().detach(), self._scaled_b()
+        finally:
+            self._parameters.update(own)
+        if b.is_cpu and self.reads_cast and self.arithmetic == "exact":
+            b = b.T.contiguous().T  # For one token, a CPU is twice as fast with a few long rows.
+        return LayerAdapter(self.adapted, (a, b), values.get("magnitude"))
+
     def forward(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:  # (T, in) -> (T, out)
         if self.weight.requires_grad:
             return trained_matmul(x, self.weight, self.bias, self.ends_block)
         how = self.arithmetic, self.ends_block, self.tables
-        if self.adapted and dropout_keys is None:
+        if self.has_adapter and dropout_keys is None:
             trained = None
             if torch.is_grad_enabled():
                 trained = TrainedAdapters(self.lora_a, self._trained_b(), self.scale, self._blocks)
@@ -112,33 +149,54 @@ class LoRALinear(nn.Module):
         else:
             xa, scaled_b = self._xa_and_b(x, dropout_keys)
             y = frozen_matmul(x, self.weight, xa, scaled_b, *how)
-        if self.magnitude is not None:
+        if self.has_gain:
             y = torch.addcmul(y, y, self._gain())
         return y if self.bias is None else y + self.bias
 
     def adapted_rows(self, rows: Tensor) -> Tensor:  # (out, ...) -> (rows of the adapted parts, ...)
+        return self._rows_of(self.adapted, rows)
+
+    def _rows_of(self, parts: Mapping[str, int], rows: Tensor) -> Tensor:
         pieces = zip(self.parts, rows.split(list(self.parts.values())), strict=True)
-        return torch.cat([piece for name, piece in pieces if name in self.adapted])
+        return torch.cat([piece for name, piece in pieces if name in parts])
 
     def _cast(self) -> tuple[Tensor, Tensor]:
         """A and `_scaled_b()` as the matmuls read them, with no gradient."""
-        return self.cast or (self._a().detach(), self._scaled_b().detach())
+        return self._switched_cast() or self.cast or (self._a().detach(), self._scaled_b().detach())
+
+    def _switched_cast(self) -> tuple[Tensor, Tensor] | None:
+        return None if self.switched is None else self.switched.cast
 
     def _a(self) -> Tensor:
-        return self.lora_a.to(self.dtype)
+        return cast[0] if (cast := self._switched_cast()) else self.lora_a.to(self.dtype)
+
+    def _b(self) -> Tensor:
+        return cast[1] if (cast := self._switched_cast()) else self._scaled_b()
+
+    def _magnitude(self) -> Tensor | None:
+        if self.switched is None or (self.switched.parts and self.switched.cast is None):
+            return self.magnitude
+        return self.switched.magnitude
 
     def _trained_b(self) -> Tensor:
         return self.lora_b
 
     def _gain(self) -> Tensor:  # (out,): what DoRA multiplies each output by, less 1, which 16 bits hold more finely
-        assert self.magnitude is not None
-        norms = self.adapted_rows(row_norms.row_norms(self.weight, *self._cast(), self.arithmetic, self.tables))
-        gain = (self.magnitude / norms.clamp(min=_SMALLEST_NORM) - 1).to(self.dtype)
-        gains = dict(zip(self.adapted, gain.split(list(self.adapted.values())), strict=True))
-        return torch.cat([gains[name] if name in gains else gain.new_zeros(n) for name, n in self.parts.items()])
+        other, magnitude = self.switched, self._magnitude()
+        assert magnitude is not None
+        if other is not None and other.gain is not None:
+            return other.gain
+        adapted = self.adapted if other is None else other.parts
+        norms = row_norms.row_norms(self.weight, *self._cast(), self.arithmetic, self.tables)
+        gain = (magnitude / self._rows_of(adapted, norms).clamp(min=_SMALLEST_NORM) - 1).to(self.dtype)
+        gains = dict(zip(adapted, gain.split(list(adapted.values())), strict=True))
+        gain = torch.cat([gains[name] if name in gains else gain.new_zeros(n) for name, n in self.parts.items()])
+        if other is not None and not torch.compiler.is_compiling():
+            other.gain = gain
+        return gain
 
     def _xa_and_b(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        return (self._xa(x, dropout_keys), self._scaled_b()) if self.adapted else (None, None)
+        return (self._xa(x, dropout_keys), self._b()) if self.has_adapter else (None, None)
 
     def _xa(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:  # (T, in) -> (T, R)
         a = self._a()
@@ -196,6 +254,21 @@ class FusedLinear(LoRALinear):
 
 def linear_layers(module: nn.Module) -> list[LoRALinear]:
     return [layer for layer in module.modules() if isinstance(layer, LoRALinear)]
+
+
+@contextmanager
+def switched_to(adapters: Mapping[LoRALinear, LayerAdapter]) -> Iterator[None]:
+    """Make layers run these adapters. It is for forward passes without gradients or dropout.
+
+    No module or parameter changes, so FSDP sees nothing of it, and compiled code has one more variant.
+    """
+    for layer, adapter in adapters.items():
+        vars(layer)["switched"] = adapter  # A module's own `__setattr__` is slow, and this runs for every token.
+    try:
+        yield
+    finally:
+        for layer in adapters:
+            del vars(layer)["switched"]
 
 
 class CastAdapters:
