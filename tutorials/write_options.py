@@ -1,15 +1,25 @@
-"""Write options.md from the dataclasses of the options: `python tutorials/write_options.py`."""
+"""Write the files that repeat what the options declare: `python tutorials/write_options.py`."""
 
 import dataclasses
 import inspect
+import json
+import re
+import subprocess
+import sys
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from litlora.cli import COMMANDS
-from litlora.options.help import Option, declared_options, option_classes
-from litlora.options.parser import describe_values
+from litlora.options import foreign
+from litlora.options.commands import DoctorOptions
+from litlora.options.data import DataOptions
+from litlora.options.help import Option, declared_options, option_classes, takes_a_path
+from litlora.options.parser import describe_values, positionals
 from litlora.options.run import FinetuneOptions
 
-PAGE = Path(__file__).with_name("options.md")
+PAGE, FROM_TRL = Path(__file__).with_name("options.md"), Path(__file__).with_name("from-trl.md")
+MODULE = Path(__file__).parents[1] / "litlora" / "options" / "keywords.py"
 _OPENING = """# Options
 
 Each option is a flag (`--train.epochs 2`), and a Python argument of the command's function (`train={"epochs": 2}`). A
@@ -22,6 +32,17 @@ run's options are also the keys of a recipe. `litlora COMMAND --help all` prints
 - A key that a recipe sets twice is refused.
 - From Python, NumPy's numbers and `pathlib` paths work wherever Python's numbers and strings do.
 """
+_MODULE_OPENING = '''"""Each command's options as `TypedDict`s, from which editors complete its keyword arguments.
+
+`python tutorials/write_options.py` writes this file from the dataclasses, since a type checker can't derive it.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal, TypedDict
+
+PathLike = str | os.PathLike[str]
+'''
 
 
 def page() -> str:
@@ -62,5 +83,54 @@ def _row(option: Option) -> str:
     return f"| `{option.name}` | {default} | {describe_values(option.type)} | {meaning} |\n"
 
 
+def from_trl() -> str:
+    """The page as it is, with its table of settings written anew."""
+    heading = "| Their setting | In litlora |\n|---|---|\n"
+    rows = "".join(f"| `{'`, `'.join(row.theirs.split())}` | {row.advice} |\n" for row in foreign.TRAINING)
+    return re.sub(rf"{re.escape(heading)}(\|.*\n)*", lambda _: heading + rows, FROM_TRL.read_text(encoding="utf-8"))
+
+
+def module() -> str:
+    owners = [owner for command in COMMANDS.values() for owner, _ in option_classes(command.options)]
+    written: dict[type, str] = {}
+
+    def add(kind: type) -> str:
+        name = kind.__name__.replace("Options", "Keywords")
+        if kind not in written:
+            bases = [add(base) for base in kind.__bases__ if dataclasses.is_dataclass(base)] or ["TypedDict"]
+            named = [*positionals(kind), *["json"] * (kind is DoctorOptions)]  # In the function's own signature
+            own = {key: value for key, value in inspect.get_annotations(kind).items() if key not in named}
+            lines = [f"    {key}: {add_option(key, value)}" for key, value in own.items()]
+            written[kind] = "\n".join([f"class {name}({', '.join(bases)}, total=False):", *(lines or ["    pass"])])
+        return name
+
+    def add_option(name: str, kind: Any) -> str:
+        if not dataclasses.is_dataclass(kind):
+            spelt = _spelt(kind, "PathLike" if takes_a_path(name) else "str")
+            return spelt.replace("list[PathLike]", "Iterable[Any]") if name in ("path", "val_path") else spelt
+        return add(kind) + " | PathLike | Iterable[Any]" * (kind is DataOptions)
+
+    for owner in owners:
+        add(owner)
+    formatter = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(MODULE)]
+    text = "\n\n".join([_MODULE_OPENING, *written.values()])
+    return subprocess.run(formatter, input=text, capture_output=True, text=True, check=True).stdout
+
+
+def _spelt(kind: Any, text: str) -> str:
+    """`text` stands for `str`."""
+    origin, members = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return f"Literal{json.dumps(members)}"
+    if origin in (Union, UnionType):
+        return " | ".join(_spelt(member, text) for member in members)
+    if origin is not None:
+        return f"{origin.__name__}[{', '.join(_spelt(member, text) for member in members)}]"
+    return {str: text, NoneType: "None", Any: "Any"}.get(kind) or kind.__name__
+
+
+FILES = {PAGE: page, FROM_TRL: from_trl, MODULE: module}
+
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in FILES.items():
+        path.write_text(text(), encoding="utf-8")

@@ -76,6 +76,10 @@ def fill(text: str, indent: str = "") -> str:
     )
 
 
+def takes_a_path(name: str) -> bool:
+    return bool(_TAKES_A_PATH.search(name)) and not name.endswith("_id")
+
+
 def _placeholder(name: str, kind: Any) -> str:
     origin, members = get_origin(kind), get_args(kind)
     if origin is Literal:
@@ -84,6 +88,6 @@ def _placeholder(name: str, kind: Any) -> str:
         # An option that takes a text or a list is repeated for a list, so the text is all that has to be shown.
         shown = [str] if str in members else [member for member in members if member is not NoneType]
         return "|".join(_placeholder(name, member) for member in shown)
-    if kind is str and _TAKES_A_PATH.search(name) and not name.endswith("_id"):
+    if kind is str and takes_a_path(name):
         return "PATH"
     return _PLACEHOLDERS[list if origin is tuple else origin or kind]

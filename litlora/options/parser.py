@@ -20,6 +20,7 @@ import yaml
 from litlora.errors import OptionError
 from litlora.options import litgpt
 from litlora.options.data import ROW_OPTIONS, DataOptions, SplitRows
+from litlora.options.foreign import refuse_foreign
 from litlora.options.recipes import read_recipe, shown_name
 from litlora.options.run import FinetuneOptions, Method, applies, method_defaults, refuse_for
 
@@ -78,6 +79,8 @@ def parse_flags(kind: Any, arguments: list[str], extra: Mapping[str, Any] | None
     types = option_types(kind) | dict(extra or {})
     types |= {theirs: types[ours] for theirs, ours in litgpt.ALIASES.get(kind, {}).items()}
     unchecked = litgpt.KEYS | litgpt.WIDER_KEYS if kind is FinetuneOptions else frozenset()
+    named = [flag[1] for flag in map(_FLAG.fullmatch, arguments) if flag]
+    refuse_foreign(named, {*types, *_groups(kind)}, kind is FinetuneOptions)
     flags: dict[str, Any] = {}
     words: list[str] = []
     places, remaining, files = positionals(kind), list(reversed(arguments)), None
@@ -116,6 +119,7 @@ def flatten(kind: Any, settings: Mapping[str, Any], recipe: str = "") -> dict[st
     """
     types, groups, where = option_types(kind), _groups(kind), f" in {recipe}" if recipe else ""
     known = types.keys() | litgpt.KEYS if kind is FinetuneOptions else types.keys()
+    refuse_foreign(map(str, settings), {*known, *groups}, kind is FinetuneOptions, where)
     flat: dict[str, Any] = {}
 
     def add(name: str, value: Any) -> None:
@@ -362,8 +366,10 @@ def _require_given(names: list[str], given: Mapping[str, Any]) -> None:
 
 
 def _refuse_unknown(name: str, known: Iterable[str], where: str = "") -> NoReturn:
-    names = list(known)
-    in_a_group = [option for option in names if option.rpartition(".")[2] == name.rpartition(".")[2]]
+    names, key = list(known), name.rpartition(".")[2].replace("-", "_")
+    in_a_group = [option for option in names if option.rpartition(".")[2] == key]
+    if not in_a_group:  # As in `train.learning_rate`
+        refuse_foreign([key], names, "lora_r" in names, where)
     nearest = in_a_group or difflib.get_close_matches(name, names, n=1)
     remedy = f"Did you mean '{nearest[0]}'?" if nearest else "See --help for the options."
     raise OptionError(f"Unknown option '{name}'{where}. {_REMOVED.get(name, remedy)}")

@@ -83,7 +83,7 @@ def test_the_defaults_are_the_dataclasses():
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ("lora_rank: 8", "Unknown option 'lora_rank' in .*recipe.yaml. Did you mean 'lora_r'"),
+        ("lora_rank: 8", "Unknown option 'lora_rank' in .*recipe.yaml. Use `lora_r`"),
         ("epochs: 2", "Did you mean 'train.epochs'"),
         ("train:\n  epoch: 2", "Did you mean 'train.epochs'"),
         ("train: 2", "group of options"),

@@ -1,5 +1,8 @@
-from tutorials.write_options import PAGE, page
+import pytest
+
+from tutorials.write_options import FILES
 
 
-def test_the_option_reference_is_current():
-    assert PAGE.read_text(encoding="utf-8") == page(), "Run python tutorials/write_options.py"
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_the_generated_files_are_current(path):
+    assert path.read_text(encoding="utf-8") == FILES[path](), "Run python tutorials/write_options.py"
