@@ -8,7 +8,7 @@ from litlora.errors import OptionError
 from litlora.options.data import DataOptions
 
 Precision = Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"]
-WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none"]
+WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none", "pipeline"]
 Quantize = Literal["nf4", "int8", "bnb.nf4", "bnb.nf4-dq", "bnb.int8-training"]
 Method = Literal["lora", "full"]
 Accelerator = Literal["auto", "cuda", "mps", "cpu"]
@@ -147,8 +147,8 @@ class FinetuneOptions:
     num_nodes: int = 1
     """The number of machines, each with `devices` processes, which `torchrun` or SLURM's `srun` must start."""
     wrap_policy: Literal["auto", WrapPolicy] = "auto"
-    """How FSDP shards the model over the devices. `none` replicates it, as DDP does, and `auto` shards as few layers as
-    the memory allows."""
+    """How the model is split over the devices. `none` replicates it, as DDP does, `pipeline` gives each device a run of
+    layers, and the others shard it with FSDP. `auto` takes the fastest that fits."""
     optimize: Literal["runtime", "memory"] = "runtime"
     """What every `auto` aims for: the fastest plan that fits, or the least memory without offloading weights to the
     CPU."""
