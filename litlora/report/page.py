@@ -17,6 +17,7 @@ _ENDINGS = {
     "complete": "",
     "early": ", stopped early, keeping the weights of step {adapter_step:,}",
     "max_time": ", stopped by train.max_time",
+    "callback": ", stopped by a callback",
     "signal": ", interrupted",
     "diverged": ", stopped because training diverged",
 }

@@ -187,7 +187,8 @@ def _was_just_claimed(folder: Path) -> bool:
 
 def _is_finished(folder: Path) -> bool:
     summary = folder / SUMMARY_FILE
-    return (folder / FINAL).exists() and is_ours(summary) and read_json(summary).get("ending") != "max_time"
+    has_result = (folder / FINAL).exists() and is_ours(summary)
+    return has_result and read_json(summary).get("ending") not in ("max_time", "callback")
 
 
 def _try_mkdir(folder: Path) -> bool:

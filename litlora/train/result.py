@@ -16,7 +16,7 @@ from litlora.runs.foreign import publish_result
 from litlora.train.memory import RankMemory
 
 # Why the loop ended. "early" is by `eval.patience`. The last two raise, and leave a report but no summary.json.
-Ending = Literal["complete", "early", "max_time", "signal", "diverged"]
+Ending = Literal["complete", "early", "max_time", "callback", "signal", "diverged"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Validation:
     step: int
     loss: float
     rows: int  # Validations with the same count read the same rows, so their losses compare.
+    metrics: dict[str, float] = field(default_factory=dict)  # The user's scores of the answers to those rows
 
 
 @dataclass(frozen=True)
