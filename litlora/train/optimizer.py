@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from litlora.model.lora import CastAdapters
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.shards import fill, full_tensor, local
+from litlora.parallel.stage import Stage
 
 # The scale is on a loss summed over tokens, so it need not grow with the batch and a small one is safe from the start.
 _FIRST_LOSS_SCALE, _SCALE_GROWTH_STEPS = 16.0, 200
@@ -28,12 +29,14 @@ class AdapterOptimizer:
     graphs require, and ranks all-reduce it in one call.
     """
 
-    def __init__(self, model: GPT, options: FinetuneOptions, ranks: Ranks) -> None:
-        self._ranks, self._max_norm, self._blocks = ranks, options.train.max_norm, model.blocks
+    def __init__(self, model: GPT, options: FinetuneOptions, ranks: Ranks, stage: Stage | None = None) -> None:
+        """In a pipeline it has only its `stage`'s parameters and their state, which may be none at all."""
+        self._ranks, self._max_norm, self.stage = ranks, options.train.max_norm, stage
+        self._blocks = model.blocks if stage is None else model.blocks[stage.blocks.start : stage.blocks.stop]
         self._cast: CastAdapters | None = None
-        self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad and not p.is_meta}
         parameters = list(self.trained.values())
-        self._shard_ranks = parameters[0].device_mesh.shape[-1] if isinstance(parameters[0], DTensor) else None
+        self._shard_ranks = next((p.device_mesh.shape[-1] for p in parameters if isinstance(p, DTensor)), None)
         shards = [local(parameter) for parameter in parameters]
         self._sums = torch.zeros(sum(shard.numel() for shard in shards) + 1, device=ranks.device)
         self.gradients, self.loss_sum = self._sums[:-1], self._sums[-1]
@@ -50,7 +53,7 @@ class AdapterOptimizer:
             }
             for decay in dict.fromkeys(decays)
         ]
-        adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
+        adamw = torch.optim.AdamW(groups or [{"params": []}], betas=settings.betas, eps=settings.eps, fused=True)
         for shard in shards:  # AdamW would wait for the first step, but resuming fills these before it.
             moments = {name: torch.zeros_like(shard) for name in _MOMENTS}
             adamw.state[shard] = {"step": torch.zeros((), device=ranks.device), **moments}
@@ -71,7 +74,7 @@ class AdapterOptimizer:
 
         This only saves time: gradients accumulate without it too.
         """
-        if self._cast is None or not self.gradients.is_cuda:
+        if self._cast is None or not self.gradients.is_cuda or not self.trained:
             yield
             return
         sums = {parameter: parameter.grad for parameter in self.trained.values()}
@@ -95,11 +98,19 @@ class AdapterOptimizer:
         """
         if self._shard_ranks:  # FSDP has averaged the gradients over all ranks, and each holds a part of the result.
             replicas = self._ranks.count // self._shard_ranks
-            loss, squares = self._ranks.all_reduce_(torch.stack([self.loss_sum, self._squared_norm() / replicas]))
+            squares = self._squared_norm(self._views) / replicas
+            loss, squares = self._ranks.all_reduce_(torch.stack([self.loss_sum, squares]))
             to_mean = self._ranks.count / (self.loss_scale * trained_tokens)
+        elif self.stage is not None:  # Each stage has a part of the gradients, and only the last has a loss.
+            counted = self.stage.all_reduce_gradients_(
+                self.gradients, dict(zip(self.trained, self._views, strict=True))
+            )
+            squares = self._squared_norm(counted) / self.stage.replicas
+            loss, squares = self._ranks.all_reduce_(torch.stack([self.loss_sum, squares]))
+            to_mean = 1 / (self.loss_scale * trained_tokens)
         else:
             self._ranks.all_reduce_(self._sums)
-            loss, squares = self.loss_sum, self._squared_norm()
+            loss, squares = self.loss_sum, self._squared_norm(self._views)
             to_mean = 1 / (self.loss_scale * trained_tokens)
         norm = squares.sqrt() * to_mean
         clip = 1 if self._max_norm is None else (self._max_norm / (norm + 1e-6)).clamp(max=1)
@@ -136,9 +147,9 @@ class AdapterOptimizer:
         if self._cast is not None:
             self._cast.refresh()
 
-    def _squared_norm(self) -> Tensor:
+    def _squared_norm(self, views: Sequence[Tensor]) -> Tensor:
         """Squaring would copy the whole buffer, and a single norm over it would lose digits on a CPU."""
-        return torch.stack(torch._foreach_norm(self._views)).square().sum()
+        return torch.stack(torch._foreach_norm(views or [self.gradients.new_zeros(1)])).square().sum()
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {"loss_scale": self.loss_scale, "good_steps": self._good_steps, **self.trained}
