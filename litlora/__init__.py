@@ -1,7 +1,8 @@
 """LoRA fine-tuning of open language models on one GPU or many."""
 
+import inspect
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from litlora.errors import CheckpointError, DataError, InputError, Interrupted, LitLoRAError, OptionError, TrainingError
 
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
     from litlora.commands.merge_lora import merge_lora
     from litlora.commands.plan import plan
     from litlora.commands.upload import upload
+    from litlora.train.callbacks import Event
 
 __version__ = "0.3.0"
 __all__ = [
     "CheckpointError",
     "DataError",
+    "Event",
     "InputError",
     "Interrupted",
     "LitLoRAError",
@@ -43,10 +46,28 @@ __all__ = [
     "plan",
     "upload",
 ]
+_CLASSES = {"Event": "litlora.train.callbacks"}
 
 
 def __getattr__(name: str) -> Any:
     # Commands import torch, which takes seconds that `litlora --help` should not wait for.
+    if name in _CLASSES:
+        return getattr(import_module(_CLASSES[name]), name)
     if name in __all__:
-        return getattr(import_module(f"litlora.commands.{name}"), name)
+        return _with_keywords_listed(getattr(import_module(f"litlora.commands.{name}"), name))
     raise AttributeError(f"module 'litlora' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def _with_keywords_listed(command: Any) -> Any:
+    """Notebooks complete arguments from a function's signature, and do not look inside an `Unpack` as editors do."""
+    signature = inspect.signature(command)
+    *named, last = signature.parameters.values()
+    if last.kind is last.VAR_KEYWORD and (unpacked := get_args(last.annotation)):
+        for name, kind in unpacked[0].__annotations__.items():
+            named.append(inspect.Parameter(name, last.KEYWORD_ONLY, default=..., annotation=kind))
+        command.__signature__ = signature.replace(parameters=named)
+    return command
