@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -38,23 +39,44 @@ class GlobalBatch:
 
 
 def count_steps(examples: Examples, train: TrainOptions) -> int:
-    per_epoch = math.ceil(examples.row_count / train.global_batch_size)
+    per_epoch = math.ceil(examples.epoch_rows / train.global_batch_size)
     if train.epochs is None:
         return train.max_steps or per_epoch
-    return min(train.epochs * per_epoch, train.max_steps or train.epochs * per_epoch)
+    steps = math.ceil(Fraction(str(train.epochs)) * per_epoch)  # In floats, 1.1 * 50 is above 55.
+    return min(steps, train.max_steps or steps)
+
+
+def count_tokens(examples: Examples, train: TrainOptions) -> float:
+    """Of the whole run, on average."""
+    return (
+        examples.epoch_tokens * count_steps(examples, train) / math.ceil(examples.epoch_rows / train.global_batch_size)
+    )
 
 
 def global_batches(examples: Examples, train: TrainOptions, seed: int) -> Iterator[GlobalBatch]:
     """Each epoch is a new permutation of the rows, and ends with a smaller batch if they don't divide."""
     size, steps = train.global_batch_size, iter(range(1, count_steps(examples, train) + 1))
     for epoch in itertools.count(1):
-        order = np.random.default_rng([seed, epoch]).permutation(examples.row_count)
+        order = np.random.default_rng([seed, epoch]).permutation(_rows_of_epoch(examples, seed, epoch))
         for first in range(0, len(order), size):
             if (step := next(steps, None)) is None:
                 return
             chosen = examples.of_rows(order[first : first + size])
             masks = [examples.trained[examples.span(example)] for example in chosen]
             yield GlobalBatch(step, epoch, chosen, sum(map(len, masks)), sum(int(mask.sum()) for mask in masks))
+
+
+def _rows_of_epoch(examples: Examples, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Each file's rows as often as its weight says. The rows that make up a fraction take turns from epoch to epoch."""
+    pieces, first = [], 0
+    for file, (rows, taken) in enumerate(examples.mix.tolist() or [(examples.row_count,) * 2]):
+        repeats, rest = divmod(taken, rows)
+        pieces.append(first + np.tile(np.arange(rows), repeats))
+        if rest:
+            turns = np.random.default_rng([seed, 0, file]).permutation(rows)
+            pieces.append(first + turns[((epoch - 1) * rest + np.arange(rest)) % rows])
+        first += rows
+    return np.concatenate(pieces)
 
 
 class Shape(NamedTuple):
@@ -158,15 +180,15 @@ class Packing:
             lightest = loads.index(min(loads))
             by_rank[lightest].append(example)
             loads[lightest] += len(inputs[example])
-        split = [self._split(examples, {example: inputs[example] for example in own}) for own in by_rank]
+        split = [self._split(examples, own, inputs) for own in by_rank]
         count = max(map(len, split))
         return [micro_batches + [[] for _ in range(count - len(micro_batches))] for micro_batches in split]
 
-    def _split(self, examples: Examples, inputs: dict[int, NDArray[np.int32]]) -> list[Entries]:
+    def _split(self, examples: Examples, own: list[int], inputs: dict[int, NDArray[np.int32]]) -> list[Entries]:
         """One rank's examples as micro-batches. Sorting puts those with a common prefix next to each other."""
         batches: list[Entries] = []
         used, shape = 0, Shape()
-        for example in sorted(inputs, key=lambda example: inputs[example].tobytes()):
+        for example in sorted(own, key=lambda example: inputs[example].tobytes()):  # A weighted row may come twice.
             shared = _shared_length(batches[-1][-1].inputs, inputs[example]) if batches and self.share_prefixes else 0
             entry = Entry(example, inputs[example], shared, int(examples.trained[examples.span(example)].sum()))
             if (

@@ -62,6 +62,13 @@ class Conversation(NamedTuple):
         extras = self.tools or self.messages[-1].keys() & {"tool_calls", "reasoning_content"}
         return roles in (["user", "assistant"], ["system", "user", "assistant"]) and not extras
 
+    @property
+    def only_answer(self) -> str | None:
+        """The text of the one answer, if that is all there is to train on."""
+        answer = self.messages[self.answers[0]]
+        is_plain = len(self.answers) == 1 and not answer.keys() & {"tool_calls", "reasoning_content", MARKED}
+        return answer["content"].strip() if is_plain and type(answer["content"]) is not JsonText else None
+
 
 def is_empty(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value != value
@@ -78,7 +85,7 @@ def read_content(fields: dict[str, Any], schema: RowSchema, options: DataOptions
             answer = _answer_turns(fields.get(schema.response), None, unread)
             turns = answer if _repeats(answer, read_messages(turns)) else [*expand_turns(turns), *answer]
     else:
-        turns = _pair_turns(fields, schema, extras, unread)
+        turns = _pair_turns(fields, schema, extras, unread, options)
     mask_fields = []
     for name in schema.masks:
         given = expand_turns(turns)
@@ -102,12 +109,22 @@ def read_content(fields: dict[str, Any], schema: RowSchema, options: DataOptions
         raise NothingToTrain("no answer to train on")
     if not any(message["content"].strip() for message in messages[: answers[0]]):
         raise NothingToTrain("the prompt is empty")
+    instructed = with_system_prompt(messages, options.system_prompt)
+    messages, answers = instructed, [index + len(instructed) - len(messages) for index in answers]
     if not options.allow_json:
-        _check_json_is_meant(messages, prompt_is_named=bool(options.prompt_field))
+        _check_json_is_meant(messages, prompt_is_named=bool(options.prompt_fields))
     variables = _variables(extras["template_kwargs"]) if "template_kwargs" in extras else {}
     return Conversation(
         messages, read_tools(extras.get("tools")), answers, variables, tuple(unread), tuple(mask_fields)
     )
+
+
+def with_system_prompt(messages: list[Message], system: str | None) -> list[Message]:
+    """A conversation's own system message stands, unless it is blank."""
+    has_own = bool(messages) and messages[0]["role"] == "system"
+    if not system or (has_own and messages[0]["content"].strip()):
+        return messages
+    return [{"role": "system", "content": system}, *messages[has_own:]]
 
 
 def _check_json_is_meant(messages: list[Message], prompt_is_named: bool) -> None:
@@ -180,7 +197,9 @@ def _given_turns(fields: dict[str, Any], name: str) -> Any:
     return turns
 
 
-def _pair_turns(fields: dict[str, Any], schema: RowSchema, extras: dict[str, Any], unread: Unread) -> list[Any]:
+def _pair_turns(
+    fields: dict[str, Any], schema: RowSchema, extras: dict[str, Any], unread: Unread, options: DataOptions
+) -> list[Any]:
     """Either side may itself be a list of turns, as in TRL's conversational and preference files."""
     assert schema.response is not None
     parts = [_listed(fields[name]) for name in schema.prompt if not is_empty(fields.get(name))]
@@ -190,12 +209,18 @@ def _pair_turns(fields: dict[str, Any], schema: RowSchema, extras: dict[str, Any
         return answer
     if not parts:
         raise NothingToTrain("the prompt is empty")
+    if options.template and any(map(is_turn_list, parts)):
+        raise DataError(f"--data.prompt_template takes text, but {schema.prompt} holds turns. Remove the option.")
     if turns:
         prompt = [message | {"weight": 0} for message in turns]
     elif any(map(is_turn_list, parts)):
         raise DataError(f"Can't join turns and text from {schema.prompt}. Choose with --data.prompt_field '[NAME]'.")
     else:
-        prompt = [{"role": "user", "content": join_texts(list(map(read_text, parts)), "\n\n")}]
+        text = join_texts(list(map(read_text, parts)), "\n\n")
+        if template := options.template:
+            values = [text] if options.prompt_field else [read_text(fields.get(name)) for name in schema.prompt]
+            text = template.fill(dict(zip(template.fields, values, strict=True)))
+        prompt = [{"role": "user", "content": text}]
     return [*_history_turns(extras.get("history", [])), *prompt, *answer]
 
 

@@ -80,8 +80,14 @@ def trimmed(cell: str) -> str:
     return cell if "\n" in cell else cell.strip(" ")
 
 
-def read_table_rows(file: TextIO, name: str, separator: str, is_schema: SchemaTest) -> Iterator[Row]:
-    """`separator` is the one that the file's name suggests. It settles a table with a single column."""
+def read_table_rows(
+    file: TextIO, name: str, separator: str, is_schema: SchemaTest, whole: bool = False
+) -> Iterator[Row]:
+    """`separator` is the one that the file's name suggests. It settles a table with a single column.
+
+    Args:
+        whole: Also give the empty rows, and a first column that has no name, such as pandas' index.
+    """
     separator, found, below = _find_header(file, name, separator, is_schema)
     header, width = Header(found, f"{name}, line", is_schema), found.width
     # Some programs end every row, but not the header, with a separator.
@@ -89,7 +95,11 @@ def read_table_rows(file: TextIO, name: str, separator: str, is_schema: SchemaTe
     # Spreadsheets quote cells in TSV as in CSV, while in other programs' TSV a quote is just a character.
     plain = separator == "\t" and not _quotes_cells(file, name, found)
     for line, cells in _records(file, name, separator, found.line, csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL):
-        if not any(cell.strip() for cell in cells) or header.is_repeated(line, cells):
+        if not any(cell.strip() for cell in cells):
+            if whole:
+                yield Row(f"{name}, line {line}", {})
+            continue
+        if header.is_repeated(line, cells):
             continue
         if not width <= len(cells) <= most:
             raise DataError(
@@ -101,7 +111,8 @@ def read_table_rows(file: TextIO, name: str, separator: str, is_schema: SchemaTe
                 f"{name}, line {line}: The cell {cells[unnamed[0]]!r:.60} is in column {unnamed[0] + 1}, which has no "
                 f"name. If an unquoted {separator!r} split a cell, put double quotes around it. Else name the column."
             )
-        yield Row(f"{name}, line {line}", header.fields(cells))
+        index = {"": cells[0]} if whole and not header.names[0] else {}
+        yield Row(f"{name}, line {line}", index | header.fields(cells))
 
 
 def is_table(file: TextIO, name: str, is_schema: SchemaTest, refuse_doubt: bool) -> bool:

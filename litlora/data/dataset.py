@@ -1,23 +1,25 @@
 """One split of the user's data, from its rows to its examples."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice
+from functools import cached_property, lru_cache
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
+from litlora.chat_format.dialects import simplified
 from litlora.chat_format.json_text import JsonText
 from litlora.chat_format.template import TemplateRefusal
 from litlora.data.conversations import Conversation, Document, NothingToTrain, read_content
 from litlora.data.examples import TracedExamples
+from litlora.data.labels import label_key, plain_label, usual_spellings
 from litlora.data.masks import refuse_unread_masks
 from litlora.data.readers import IN_MEMORY, progress_bar, read_file, read_python_rows, records_of
 from litlora.data.render import Rendered, Renderer
 from litlora.data.row_schema import RowSchemas, normalise_row
 from litlora.data.rows import Row, SchemaTest
-from litlora.data.schema import Recognizer, RowSchema
+from litlora.data.schema import LABELS, Recognizer, RowSchema
 from litlora.data.stats import UNDESIRABLE, DataStats, count_of, first_rows
 from litlora.data.tokenize import tokenize
 from litlora.errors import DataError
@@ -25,6 +27,7 @@ from litlora.options.data import DataOptions
 
 _LOOK_AHEAD_ROWS = 20
 _LABEL_ROWS_PAST_LIMIT = 10_000  # With a limit, a label column is judged by this many more rows.
+_RESPELT = "the label differs from the usual one in letter case or spaces, and is taken as that"
 _MAX_REMARKS = 30  # Every row could have a key of its own.
 
 
@@ -36,13 +39,16 @@ class Dataset:
     read_rows: Callable[[SchemaTest], Iterable[Row]]
     options: DataOptions
     limit: int | None = None  # Reading stops after this many rows that are not skipped.
+    labels: Sequence[str] = ()  # Known from elsewhere. A row's label takes its spelling from these
+    path_ends: Sequence[int] = ()  # For each of `data.path`, how many of the files it and those before it gave
 
     @classmethod
     def of_files(cls, files: list[Path], options: DataOptions, name: str | None = None) -> "Dataset":
         name = name or ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
 
         def read_rows(is_schema: SchemaTest) -> Iterator[Row]:
-            return (row for file in files for row in read_file(file, is_schema, options.encoding))
+            for index, file in enumerate(files):
+                yield from (Row(row.place, row.fields, index) for row in read_file(file, is_schema, options.encoding))
 
         return cls(name, read_rows, options)
 
@@ -69,14 +75,18 @@ class Dataset:
         rows = map(self._normalise_row, self.read_rows(recognizer.is_schema))
         first = list(islice(rows, _LOOK_AHEAD_ROWS))
         schemas = RowSchemas(recognizer, [row.fields for row in first], lambda: self._reread(recognizer))
-        for row in chain(first, rows):
+        for row in _announcing_files(chain(first, rows), schemas):
             stats.rows += 1
+            stats.rows_by_file[row.file] += 1
             try:
                 schema = schemas.of(row.fields)
                 stats.schemas[schema] += 1
                 if len(stats.columns) < 30:
                     stats.columns |= dict.fromkeys(row.fields)
-                content = read_content(row.fields, schema, self.options)
+                fields = self._with_usual_label(row.fields, schema, stats) if schema.is_labelled else row.fields
+                content = read_content(fields, schema, self.options)
+                _count_answer(content, schema, stats)
+                _require_label(content, self.options.labels)
                 if isinstance(content, Conversation) and len(row.fields) > 1:
                     _refuse_unread_masks(row.fields, schema, content)
                     stats.mask_fields.update(content.mask_fields)
@@ -87,6 +97,22 @@ class Dataset:
                 raise DataError(f"{row.place}: {error}") from None
             if self.limit is not None and stats.rows - stats.skipped_count >= self.limit:
                 return
+
+    def _with_usual_label(self, fields: dict[str, Any], schema: RowSchema, stats: DataStats) -> dict[str, Any]:
+        name = str(schema.response)
+        if isinstance(value := fields.get(name), list | dict):
+            return fields
+        label = plain_label(value)
+        if (usual := self._spellings.get(label_key(label), label)) != label:
+            stats.remarks[_RESPELT].append(stats.rows)
+        return fields | {name: usual}
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """Only the whole column tells `Positive` among `positive` from the reverse, so it is read ahead, once."""
+        rows = self._reread(Recognizer(self.options))
+        column = (value for row in rows for name, value in row.items() if _is_label_field(name))
+        return usual_spellings(column) | {label_key(label): label for label in self.options.labels or self.labels}
 
     def _reread(self, recognizer: Recognizer) -> Iterator[dict[str, Any]]:
         rows = islice(self.read_rows(recognizer.is_schema), self.limit and self.limit + _LABEL_ROWS_PAST_LIMIT)
@@ -104,7 +130,7 @@ class Dataset:
             fields = normalise_row(row.fields, self.options)
         except DataError as error:
             raise DataError(f"{row.place}: {error}") from None
-        return row if fields is row.fields else Row(row.place, fields)
+        return row if fields is row.fields else row._replace(fields=fields)
 
     def _render(self, renderer: Renderer, stats: DataStats) -> Iterator[tuple[int, Rendered]]:
         for row, content in self._contents(stats):
@@ -124,6 +150,36 @@ class Dataset:
                 stats.earlier_answers += content.earlier_answers
             if not stats.refused:  # After a refusal, the rest is read only to count them.
                 yield stats.rows, rendered
+
+
+def _announcing_files(rows: Iterable[Row], schemas: RowSchemas) -> Iterator[Row]:
+    for _, of_file in groupby(rows, key=lambda row: row.file):
+        first = list(islice(of_file, _LOOK_AHEAD_ROWS))
+        schemas.start_file([row.fields for row in first])
+        yield from chain(first, of_file)  # noqa: B031 (it goes on after the first rows)
+
+
+@lru_cache(maxsize=1024)
+def _is_label_field(name: str) -> bool:
+    return simplified(name) in LABELS
+
+
+def _count_answer(content: Conversation | Document, schema: RowSchema, stats: DataStats) -> None:
+    if isinstance(content, Document):
+        stats.answers.add(None, content.text, False)
+    else:
+        stats.answers.add(
+            content.only_answer, content.messages[content.answers[0] - 1]["content"], schema.has_class_field
+        )
+
+
+def _require_label(content: Conversation | Document, labels: list[str] | None) -> None:
+    if labels and (answer := None if isinstance(content, Document) else content.only_answer) not in labels:
+        what = "The row has no single answer, so it" if answer is None else f"The answer {answer!r:.60}"
+        raise DataError(
+            f"{what} is not one of --data.labels {labels!r:.200}. Correct the row or that list. If the list is from "
+            "an earlier run's recipe, give --data.labels null."
+        )
 
 
 def _refuse_unread_masks(fields: dict[str, Any], schema: RowSchema, conversation: Conversation) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,8 @@ class Examples:
     example_bounds: NDArray[np.int64]  # Example i is tokens[example_bounds[i] : example_bounds[i + 1]].
     row_bounds: NDArray[np.int64]  # Row j is the examples row_bounds[j] to row_bounds[j + 1] - 1.
     answer_starts: NDArray[np.int64]  # Per example: where its first answer starts. 1 for plain text.
+    # Under `data.weights`, for each file in turn: its number of rows, and how many an epoch takes from it.
+    mix: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, 2), np.int64))
 
     @classmethod
     def blank(cls, count: int, length: int) -> "Examples":
@@ -45,6 +47,18 @@ class Examples:
     @property
     def row_count(self) -> int:
         return len(self.row_bounds) - 1
+
+    @property
+    def epoch_rows(self) -> int:
+        return int(self.mix[:, 1].sum()) if len(self.mix) else self.row_count
+
+    @property
+    def epoch_tokens(self) -> float:
+        """On average, since a fractional weight takes other rows in each epoch."""
+        if not len(self.mix):
+            return len(self.tokens)
+        tokens = np.diff(self.example_bounds[self.row_bounds[_bounds(self.mix[:, 0])]])
+        return float((tokens * (self.mix[:, 1] / self.mix[:, 0])).sum())
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -63,8 +77,8 @@ class Examples:
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
-        for field in fields(self):
-            np.save(folder / field.name, getattr(self, field.name))
+        for each in fields(self):
+            np.save(folder / each.name, getattr(self, each.name))
 
     @classmethod
     def open(cls, folder: Path) -> "Examples":

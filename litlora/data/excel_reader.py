@@ -22,7 +22,9 @@ _WORD = re.compile(r'"([^"]*)"|\[\$([^]-]*)[^]]*]|\\(.)|[_*].')
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # How the format stores a character that XML can't
 
 
-def read_workbook(file: IO[bytes], name: str, sheet: str | None, is_schema: SchemaTest) -> Iterator[Row]:
+def read_workbook(
+    file: IO[bytes], name: str, sheet: str | None, is_schema: SchemaTest, keep_empty: bool = False
+) -> Iterator[Row]:
     with _opened(file, name) as sheets:
         from openpyxl.utils import get_column_letter
 
@@ -32,7 +34,11 @@ def read_workbook(file: IO[bytes], name: str, sheet: str | None, is_schema: Sche
             return
         header = Header(found, f"{name}, row", is_schema)
         below = (record for record in _records(_rows_with_results(chosen, file, name)) if record.line > found.line)
+        last = found.line
         for number, cells in _fill_merged(below, chosen):
+            if keep_empty:
+                yield from (Row(f"{name}, row {empty}", {}) for empty in range(last + 1, number))
+            last = number
             if not header.is_repeated(number, cells):
                 fields = header.fields([*cells, *[""] * (found.width - len(cells))])
                 fields |= {f"column {get_column_letter(at + 1)}": cells[at] for at in header.unnamed(cells)}

@@ -66,7 +66,8 @@ def describe(data: PreparedData) -> dict[str, Any]:
         report["validation"] = _describe_rows([data.traced_val], data.stats[1], data.tokenizer)
     elif data.traced_val is not None:
         report["held_out"] = np.unique(data.traced_val.row_numbers).tolist()
-    return report | {"overlap": data.overlap, "notes": data.notes}
+    weights = [file._asdict() for file in data.weights]
+    return report | {"overlap": data.overlap, "labels": data.labels, "weights": weights, "notes": data.notes}
 
 
 def _describe_rows(splits: list[TracedExamples], stats: DataStats, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -22,10 +22,15 @@ ReadEmbedding = Callable[[Sequence[int]], np.ndarray]
 # Rows that no gradient reached are near zero (Llama 3), or drift together and end up all but equal (SmolLM2).
 _NEAR_ZERO = 0.01
 _SAME_DIRECTION = 0.999
-_STYLE_NAMES = {"alpaca": "the Alpaca style", "plain": "litlora's plain chat template"}
+_SHOWN_LABELS = 20
+STYLE_NAMES = {"alpaca": "the Alpaca style", "plain": "litlora's plain chat template"}
 _TEMPLATE_REPLACED = (
     "Adapters on its layers can't teach them. To keep the template, start from the instruct model, "
     "train those tokens with --new_tokens, or set --data.prompt_style template."
+)
+_NO_LABELS = (
+    "The answers are too many, too long or too rare to be taken for a set of labels. "
+    "If they are one, list them in --data.labels."
 )
 _TEMPLATE_KEPT = "The template is kept, since only some prompts have them. --data.prompt_style plain avoids them."
 
@@ -39,6 +44,13 @@ class TemplateState:
     now: datetime | None = None
 
 
+class WeightedFile(NamedTuple):
+    path: str
+    weight: float
+    rows: int  # That are trained on
+    rows_per_epoch: int
+
+
 @dataclass(frozen=True)
 class PreparedData:
     traced_train: TracedExamples
@@ -48,6 +60,8 @@ class PreparedData:
     stats: list[DataStats]  # Of the training data and, if it has files of its own, the validation data.
     outside: TemplateState = field(default_factory=TemplateState)  # With this, `prepare` gives these tokens again.
     is_current: bool = True  # Would a run that began now get them too?
+    labels: list[str] = field(default_factory=list)  # All the answers, if they come from a small set
+    weights: list[WeightedFile] = field(default_factory=list)
 
     @property
     def train(self) -> Examples:
@@ -77,18 +91,26 @@ def prepare(
     access_token: str | None = None,
     limit: int | None = None,
     outside: TemplateState | None = None,
+    known_labels: Sequence[str] = (),
+    template_name: str = "the model's chat template",
 ) -> PreparedData:
-    """`rows` replaces `options.path`. `read_embedding` may download weights, so it is called once all rows are read."""
+    """`rows` replaces `options.path`. `read_embedding` may download weights, so it is called once all rows are read.
+
+    Args:
+        known_labels: A row's label takes its spelling from these. Unlike with `options.labels`, it may be another.
+        template_name: What the notes call the tokenizer's own template.
+    """
     if max_seq_length < 2:
         raise OptionError(f"--train.max_seq_length is {max_seq_length}, but an example needs at least 2 tokens.")
     datasets, notes = find_datasets(options, rows, access_token, limit)
+    datasets = [replace(dataset, labels=known_labels) for dataset in datasets]
 
     def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, why: str = "") -> tuple[PreparedData, Renderer]:
         """Without a template, one of our own styles is used."""
-        name = options.chat_template or "the model's chat template"
+        name = options.chat_template or template_name
         if template is None:
             style = _own_style(options, datasets)
-            template, name = tokenizer.style_template(style), _STYLE_NAMES[style]
+            template, name = tokenizer.style_template(style), STYLE_NAMES[style]
         renderer = Renderer(template, tokenizer, max_seq_length, options.mask_prompt)
         return _tokenize(datasets, renderer, notes, f"Prompts use {name}{why}."), renderer
 
@@ -115,11 +137,15 @@ def prepare(
     times = dict(template.clock.printed) if template else {}
     is_current &= all(Clock().strftime(format) == text for format, text in times.items())
     data = replace(data, outside=TemplateState(template.source if template else "", times), is_current=is_current)
-    return _with_validation(data, options, seed if options.seed is None else options.seed)
+    data = _with_validation(data, options, seed if options.seed is None else options.seed)
+    return _with_weights(data, options, datasets[0].path_ends) if options.weights else data
 
 
 def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], template_note: str) -> PreparedData:
-    splits, all_stats = zip(*(dataset.tokenize(renderer) for dataset in datasets), strict=True)
+    train, train_stats = datasets[0].tokenize(renderer)
+    spelt = datasets[0].labels or list(train_stats.answers.rows)
+    others = (replace(dataset, labels=spelt).tokenize(renderer) for dataset in datasets[1:])
+    splits, all_stats = zip((train, train_stats), *others, strict=True)
     notes = notes + [note for stats in all_stats for note in stats.notes()]
     is_text = [schema.text is not None for schema in all_stats[0].schemas]
     options = datasets[0].options
@@ -134,6 +160,8 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
             "Remove --data.chat_template, --data.template_kwargs and --data.prompt_style. "
             "If a recipe sets the style, as LitGPT's do, add --data.prompt_style auto."
         )
+    if all(is_text) and options.system_prompt:
+        raise OptionError("The data is `text` rows, which have no place for --data.system_prompt. Set it to null.")
     if any(is_text):
         trained = f"what follows the last {marker!r}" if marker else "every token, as no --data.response_marker is set"
         notes.append(wrapped(f"Text is used as it is, and the loss covers {trained}."))
@@ -145,7 +173,36 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
         template = replace(template, source=with_defaults(template.source, usual))
         notes.append(wrapped(f"Most rows are rendered with {usual!r:.200}, so prompts will be too."))
     tokenizer = replace(tokenizer, template=template, stop_ids=tokenizer.stop_ids | renderer.turns.stop_ids)
-    return PreparedData(splits[0], splits[1] if len(splits) > 1 else None, tokenizer, notes, list(all_stats))
+    labels = train_stats.answers.labels() if options.labels is None else options.labels
+    if labels:
+        notes.append(_describe_labels(labels, train_stats))
+    elif options.labels is None and all(schema.has_class_field for schema in train_stats.schemas):
+        notes.append(wrapped(_NO_LABELS))
+    return PreparedData(train, splits[1] if len(splits) > 1 else None, tokenizer, notes, list(all_stats), labels=labels)
+
+
+def _describe_labels(labels: list[str], stats: DataStats) -> str:
+    counts = ", ".join(f"{label!r} ({stats.answers.rows[label]:,})" for label in labels[:_SHOWN_LABELS])
+    return wrapped(f"The answers are {len(labels)} labels: {counts}{', ...' if labels[_SHOWN_LABELS:] else '.'}")
+
+
+def _with_weights(data: PreparedData, options: DataOptions, path_ends: Sequence[int]) -> PreparedData:
+    """This follows the validation split, so that a held-out row is neither repeated nor trained on."""
+    by_file = data.stats[0].rows_by_file
+    last_rows = np.cumsum([0, *(by_file[file] for file in range(path_ends[-1]))])[list(path_ends)]
+    counts = np.diff(np.searchsorted(data.traced_train.row_numbers, last_rows, side="right"), prepend=0).tolist()
+    mix = []
+    for path, weight, rows in zip(options.path or (), options.weights or (), counts, strict=True):
+        if not rows:
+            raise DataError(f"{path} has a weight, but leaves no rows to train on. Add rows, or leave it out.")
+        mix.append(WeightedFile(path, weight, rows, max(1, round(weight * rows))))
+    train = replace(data.train, mix=np.array([(file.rows, file.rows_per_epoch) for file in mix], np.int64))
+    data.notes.extend(
+        f"Weight {file.weight:g} for {file.path}: an epoch takes {count_of(file.rows_per_epoch)} from its "
+        f"{file.rows:,}, which is {file.rows_per_epoch / train.epoch_rows:.0%} of the epoch."
+        for file in mix
+    )
+    return replace(data, traced_train=replace(data.traced_train, examples=train), weights=mix)
 
 
 def _with_validation(data: PreparedData, options: DataOptions, seed: int) -> PreparedData:
@@ -183,7 +240,7 @@ def _choose_template(
 
 def _given_template(options: DataOptions, tokenizer: Tokenizer) -> ChatTemplate | None:
     """The user's or the model's template, with `template_kwargs` written in."""
-    template = None if options.prompt_style in _STYLE_NAMES else tokenizer.template
+    template = None if options.prompt_style in STYLE_NAMES else tokenizer.template
     if options.chat_template:
         template = ChatTemplate(_read_template(Path(options.chat_template).expanduser()), tokenizer.special_tokens)
     if template is None and options.prompt_style == "template":

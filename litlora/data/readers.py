@@ -53,6 +53,7 @@ def read_file(path: Path, is_schema: SchemaTest, encoding: str | None = None, ba
 
     Args:
         bare_text: For prompts. Each line of a text file, and each string in a JSON list, is a row of `BARE_TEXT`.
+            A table keeps its empty rows, so that predictions can keep their places.
     """
     sheet = None
     if format_of(path.parent) == "xlsx" and not path.parent.is_dir():
@@ -68,7 +69,7 @@ def read_file(path: Path, is_schema: SchemaTest, encoding: str | None = None, ba
             progress_bar(path.name, total=size, unit="B") as bar,
         ):
             if kind == "xlsx":
-                rows = read_workbook(file, str(path), sheet, is_schema)
+                rows = read_workbook(file, str(path), sheet, is_schema, keep_empty=bare_text)
             elif kind in ("parquet", "arrow"):
                 rows = read_python_rows(_arrow_records(file, str(path), kind), str(path))
             else:
@@ -201,7 +202,7 @@ def _read_text(file: TextIO, path: Path, is_schema: SchemaTest, bare_text: bool)
         if kind == "json":
             yield from read_json_rows(file, name, is_schema, bare_text)
         elif kind != "text":
-            yield from read_table_rows(file, name, "\t" if kind == "tsv" else ",", is_schema)
+            yield from read_table_rows(file, name, "\t" if kind == "tsv" else ",", is_schema, whole=bare_text)
         elif bare_text:
             for number, line in enumerate(read_lines(file, name), start=1):
                 yield Row(f"{name}, line {number}", {BARE_TEXT: line.removesuffix("\n")})

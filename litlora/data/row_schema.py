@@ -42,8 +42,8 @@ def normalise_row(fields: Fields, options: DataOptions) -> Fields:
 
 
 def _named_fields(options: DataOptions) -> list[str]:
-    prompts = options.prompt_field if isinstance(options.prompt_field, list) else [options.prompt_field]
-    return [name for name in (*prompts, options.response_field, options.messages_field, options.text_field) if name]
+    others = (options.response_field, options.messages_field, options.text_field)
+    return [*options.prompt_fields, *filter(None, others)]
 
 
 def _with_nested(fields: Fields, dotted: list[str], named: list[str]) -> Fields:
@@ -79,6 +79,10 @@ class RowSchemas:
         self._recognizer, self._first_rows, self._reread = recognizer, first_rows, reread
         self._known: dict[tuple[str, ...], RowSchema] = {}
         self._holds_classes: dict[str, bool] = {}  # By field
+        self._in_file: dict[tuple[str, ...], RowSchema] = {}  # Those of `_known` that have a label, in this file
+
+    def start_file(self, first_rows: list[Fields]) -> None:
+        self._in_file = {}
         for fields in first_rows:
             with suppress(DataError):
                 self._by_names(tuple(fields))
@@ -90,11 +94,12 @@ class RowSchemas:
         if all(is_empty(fields.get(name)) for name in schema.main_fields):
             # A table that joins two schemas gives each row the other's columns as nulls.
             with suppress(DataError):
-                schema = self._recognizer.schema_of(tuple(name for name in fields if not is_empty(fields[name])))
+                other = self._recognizer.schema_of(tuple(name for name in fields if not is_empty(fields[name])))
+                schema = schema if other.is_labelled else other
         for name in schema.verdicts:
             if rejects_row(fields.get(name)) and self._is_verdict(name, fields[name], schema):
                 raise NothingToTrain(UNDESIRABLE)
-        schema = _resolve_by_values(schema, fields, prompt_is_named=bool(options.prompt_field))
+        schema = _resolve_by_values(schema, fields, prompt_is_named=bool(options.prompt_fields))
         if schema.response and not options.response_field:
             self._refuse_reference(schema, fields)
         return schema
@@ -108,8 +113,15 @@ class RowSchemas:
                 if set(columns) < set(complete) and not set(columns).isdisjoint(schema.main_fields):
                     return schema
             raise
+        if schema.is_labelled or (schema.text and not self._recognizer.options.text_field):
+            # A row that has lost its label is not plain text, and KTO's row that has lost its answer has no class.
+            for usual in self._in_file.values():
+                if usual.is_labelled != schema.is_labelled and usual.main_fields[0] == schema.main_fields[0]:
+                    return usual
         if len(self._known) < _MAX_KNOWN:
             self._known[columns] = schema
+            if schema.is_labelled or schema.verdicts:
+                self._in_file[columns] = schema
         return schema
 
     def _is_verdict(self, name: str, value: Any, schema: RowSchema) -> bool:

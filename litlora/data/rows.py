@@ -17,6 +17,7 @@ SchemaTest = Callable[[tuple[str, ...]], bool]  # Do these field names say what 
 class Row(NamedTuple):
     place: str  # Such as "train.jsonl, line 7".
     fields: dict[str, Any]
+    file: int = 0  # Which of its dataset's files it is from
 
 
 def as_fields(value: Any) -> Any:

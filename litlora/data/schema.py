@@ -35,7 +35,9 @@ REFERENCE = _names("target targets tgt targettext solution expectedoutput")
 VERDICT = _names("label ktotag ktolabel desirable isdesirable train trainable weight lossweight lossscale sampleweight")
 TEXT = _names("text txt content document")
 LABEL = _names("label labels summary answers")  # Beside `text`, these suggest that the text is a prompt.
-LABELS = _names("label labels")
+LABELS = _names("label labels")  # The answer, in a row that has no other
+CLASSES = LABELS | _names("class category sentiment intent topic emotion labeltext labelname")
+LABELLED = _names("sentence review tweet comment message")  # Beside a label, the last resort for a prompt
 ROLE = frozenset(ROLE_KEYS)  # Beside `text`, these suggest that the row is one turn of a conversation.
 LETTERS = _names("a b c d e")  # With a `b` among the fields, these are the choices of a question.
 # Beside a prompt, these are probably needed to answer it.
@@ -67,6 +69,7 @@ class RowSchema:
     reasoning: str | None = None
     history: str | None = None
     template_kwargs: str | None = None
+    is_labelled: bool = False  # `response` is a `label` that the user didn't name, whose spellings are made one
     # Fields whose part depends on their value
     verdicts: tuple[str, ...] = ()  # May reject the row, as KTO's `label` does
     masks: tuple[str, ...] = ()  # May say which turns are trained
@@ -80,6 +83,10 @@ class RowSchema:
     @property
     def extra_fields(self) -> dict[str, str]:
         return {part: getattr(self, part) for part in EXTRAS if getattr(self, part) is not None}
+
+    @property
+    def has_class_field(self) -> bool:
+        return simplified(self.response or "") in CLASSES
 
     def describe(self) -> str:
         if self.text is not None:
@@ -110,7 +117,7 @@ class Recognizer:
             return RowSchema(text=fields.named(options.text_field, "text_field"))
         if options.messages_field:
             return self._conversation(fields, fields.named(options.messages_field, "messages_field"))
-        pair_is_named = options.prompt_field or options.response_field
+        pair_is_named = options.prompt_fields or options.response_field
         if not pair_is_named and (messages := fields.one(MESSAGES, "messages_field")):
             return self._conversation(fields, messages)
         is_turn = fields.among(ROLE)
@@ -154,30 +161,36 @@ class Recognizer:
 
     def _pair(self, fields: "_Fields") -> RowSchema | None:
         """Fields that the user names are taken first, so that they can't be recognised as something else."""
-        named = self.options.prompt_field or []
-        prompt = [fields.named(name, "prompt_field") for name in ([named] if isinstance(named, str) else named)]
+        named, option = self.options.prompt_fields, "prompt_field" if self.options.prompt_field else "prompt_template"
+        prompt = [fields.named(name, option) for name in named]
         letters = LETTERS if fields.among(_names("b")) else frozenset()
         response: str | None
         if self.options.response_field:
             response = fields.named(self.options.response_field, "response_field")
         else:
             response = fields.one(RESPONSE - letters, "response_field") or fields.one(CHOSEN, "response_field")
+        # Beside token ids, labels are ids too. Beside a role or a conversation, they mask or judge it.
+        is_labelled = response is None and not fields.among(_names("inputids") | ROLE | MESSAGES | LAST_RESORT_MESSAGES)
+        if is_labelled:
+            response = fields.one(LABELS, "response_field")
         if response is None:
             return None
-        for names in (PROMPT, INPUT, CONTEXT, SOURCE):
+        # Beside any other answer, a `text` may be the whole example.
+        is_class = is_labelled or (self.options.response_field and not fields.among(MESSAGES))
+        for names in (PROMPT, INPUT, CONTEXT, SOURCE, *((TEXT, LABELLED) if is_class else ())):
             # A `source` beside a `text` is where the text came from.
-            if not prompt and not (names is SOURCE and fields.among(TEXT)):
+            if not prompt and not (names is SOURCE and fields.among(TEXT | LABELLED if is_labelled else TEXT)):
                 prompt = [found] if (found := fields.one(names, "prompt_field")) else []
         if not prompt:
             messages = fields.one(MESSAGES, "prompt_field")
             return self._conversation(fields, messages, response) if messages else None
-        if isinstance(named, str) or not named:
+        if isinstance(self.options.prompt_field, str) or not named:
             prompt += fields.among(INPUT) + fields.among(CONTEXT)
         material = () if named else tuple(fields.among(MATERIAL | letters))
         extras: dict[str, Any] = {part: fields.extra(part) for part in EXTRAS}
         masks = tuple(name for name in fields.masks if name not in fields.among(LABELS))  # Those are classes here.
         extras |= {"verdicts": tuple(fields.among(VERDICT)), "masks": masks}
-        return RowSchema(prompt=tuple(prompt), response=response, material=material, **extras)
+        return RowSchema(prompt=tuple(prompt), response=response, is_labelled=is_labelled, material=material, **extras)
 
 
 class _Fields:
@@ -217,7 +230,8 @@ class _Fields:
     def named(self, name: str, option: str) -> str:
         found = [name] if name in self.free else self.among(frozenset([simplified(name)]))
         if len(found) != 1:
-            raise DataError(f"--data.{option} is {name!r}, but the fields are {self}. Name one of them, once.")
+            verb = "has the field" if option == "prompt_template" else "is"
+            raise DataError(f"--data.{option} {verb} {name!r}, but the fields are {self}. Name one of them, once.")
         return self._take(found[0])
 
     def _take(self, column: str) -> str:

@@ -32,6 +32,7 @@ class Splits:
     train: list[Path] = field(default_factory=list)
     val: list[Path] = field(default_factory=list)
     test: list[Path] = field(default_factory=list)
+    train_ends: list[int] = field(default_factory=list)  # How many of `train` there are after each named path
     left_out: dict[PurePath, str] = field(default_factory=dict)  # With the reason
     options: DataOptions = field(default_factory=DataOptions)  # They may name the fields that mark a workbook's sheet.
 
@@ -100,7 +101,7 @@ def find_datasets(
         if options.url:
             _download_if_absent(options.url, Path(str(options.path)).expanduser())
         splits = find_files(options.path, "train", access_token, options)
-        train = Dataset.of_files(splits.train, options)
+        train = replace(Dataset.of_files(splits.train, options), path_ends=splits.train_ends)
     datasets = [replace(train, limit=limit)]
 
     if options.val_split_fraction == 0 or options.val_path is not None or "val_path" in given:
@@ -137,6 +138,7 @@ def find_files(
             raise DataError(
                 f"Can't read {error.filename or name}: {error.strerror or error}. Check the path and its permissions."
             ) from None
+        splits.train_ends.append(len(splits.train))
     return splits
 
 

@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from litlora.data.schema import RowSchema
+from litlora.chat_format.dialects import simplified
+from litlora.data.labels import AnswerCounts
+from litlora.data.schema import CLASSES, RowSchema
 
 UNDESIRABLE = "the label is false, which marks an answer to avoid"
 
@@ -38,6 +40,8 @@ class DataStats:
     refused: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     first_refused: str | None = None  # Its file and line.
     earlier_answers: int = 0  # In text rows, those before the last response marker.
+    answers: AnswerCounts = field(default_factory=AnswerCounts)
+    rows_by_file: Counter[int] = field(default_factory=Counter)
 
     @property
     def skipped_count(self) -> int:
@@ -58,6 +62,9 @@ class DataStats:
             *self.skip_notes(),
             *(f"In {count_of(len(rows))} ({first_rows(rows)}), {remark}." for remark, rows in self.remarks.items()),
         ]
+        classes = [name for name in self.columns if name not in used and simplified(name) in CLASSES]
+        if classes and all(schema.text for schema in self.schemas):
+            notes.append(f"To predict {classes[0]!r} from the text instead, give --data.response_field {classes[0]}.")
         return [f"Read {count_of(self.rows)} from {self.name}.", *map(wrapped, notes)]
 
     def skip_notes(self) -> list[str]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from litlora.errors import OptionError
+from litlora.options.prompt_template import PromptTemplate, parse_template
 
 PromptStyle = Literal["auto", "template", "alpaca", "plain"]
 ROW_OPTIONS = ("data.path", "data.val_path")  # From Python, these also take the rows themselves.
+MAX_LABELS, _MAX_WEIGHT = 200, 1000
 _SET_BY_LITLORA = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
 _FIELD_OPTIONS = ("prompt_field", "response_field", "messages_field", "text_field")
 
@@ -30,6 +32,15 @@ def check_encoding(encoding: str | None) -> None:
         ) from None
 
 
+def check_labels(option: str, labels: list[str] | None) -> None:
+    if labels and not (
+        2 <= len(set(labels)) == len(labels) <= MAX_LABELS and all(x and x == x.strip() for x in labels)
+    ):
+        raise OptionError(
+            f"{option} takes 2 to {MAX_LABELS} different labels with no outer spaces, as in '[positive, negative]'."
+        )
+
+
 def rows_by_option(rows: object | None) -> dict[str, object]:
     """The rows that stand in place of `path` and of `val_path`, where there are any."""
     given = rows._asdict() if isinstance(rows, SplitRows) else {"path": rows}
@@ -43,6 +54,9 @@ class DataOptions:
     path: str | list[str] | None = None
     """The data: a file (JSONL, JSON, CSV, Parquet, text and more), several files, a folder or a hub dataset. `--data`
     is short for it. Training without it uses a small demo set."""
+    weights: list[float] | None = None
+    """One for each file of `data.path`: how many times an epoch takes its rows. With `[3, 0.5]`, it takes each row of
+    the first file three times, and half of the second, a different half each time. Default: 1 each."""
     url: str | None = None
     """Where the file `data.path` is downloaded from, if it is absent."""
     download_dir: str | None = None
@@ -64,6 +78,14 @@ class DataOptions:
     """A `.jinja` file to use in place of the model's template."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+    system_prompt: str | None = None
+    """The system message, for rows that have none. It is saved with the adapter, and added to later prompts too."""
+    prompt_template: str | None = None
+    """A prompt made of a row's fields, as in `Classify: {text}`. `\\n` is a line break, and `{{` a brace. It is saved
+    with the adapter, and later prompts fill it too."""
+    labels: list[str] | None = None
+    """All the answers that a classifier can give. They are saved with the adapter, and `[]` saves none. Default: the
+    data's answers, if they come from a small set."""
     prompt_field: str | list[str] | None = None
     """The field that holds the prompt, where it can't be recognised. An `input` or `context` field is added to it.
     A list joins exactly those fields."""
@@ -87,7 +109,8 @@ class DataOptions:
     Default: they are skipped, unless the field holds classes."""
 
     def __post_init__(self) -> None:
-        for name in ("path", "val_path", "chat_template", "response_marker", *_FIELD_OPTIONS):
+        texts = ("chat_template", "system_prompt", "prompt_template", "response_marker")
+        for name in ("path", "val_path", *texts, *_FIELD_OPTIONS):
             if isinstance(value := getattr(self, name), str | list) and not value:
                 raise OptionError(f"--data.{name} is empty. Give it a value or leave it out.")
         if self.url is not None and not (isinstance(self.path, str) and self.url.startswith(("https://", "http://"))):
@@ -112,11 +135,50 @@ class DataOptions:
                 "--data.response_marker masks the prompt, but --data.mask_prompt is false. Give only one."
             )
         self._check_template_kwargs()
+        self._check_prompt_template()
+        self._check_weights()
+        check_labels("--data.labels", self.labels)
         check_encoding(self.encoding)
+
+    @property
+    def template(self) -> PromptTemplate | None:
+        return parse_template(self.prompt_template) if self.prompt_template else None
+
+    @property
+    def prompt_fields(self) -> list[str]:
+        """Those that the user has named for the prompt."""
+        if self.prompt_field:
+            return [self.prompt_field] if isinstance(self.prompt_field, str) else self.prompt_field
+        return self.template.fields if self.template else []
 
     def refuse_split_fraction(self) -> None:
         if self.val_split_fraction is not None:
             raise OptionError("--data.val_path takes the place of --data.val_split_fraction. Give only one.")
+
+    def _check_prompt_template(self) -> None:
+        if self.prompt_template:  # A shell passes "\n" on as two characters. Other programs read the saved recipe.
+            object.__setattr__(self, "prompt_template", self.prompt_template.replace("\\n", "\n"))
+        if (template := self.template) is None:
+            return
+        for name in ("messages_field", "text_field", "response_marker"):
+            if getattr(self, name):
+                raise OptionError(f"--data.prompt_template makes a prompt of fields, so remove it or --data.{name}.")
+        if self.prompt_field and len(template.fields) > 1:
+            raise OptionError("--data.prompt_template names the prompt's fields itself. Remove --data.prompt_field.")
+
+    def _check_weights(self) -> None:
+        if self.weights is None:
+            return
+        if not isinstance(self.path, list) or not 1 < len(self.path) == len(self.weights):
+            raise OptionError(
+                "--data.weights needs two or more files in --data, and one weight for each, "
+                "as in --data a.jsonl b.jsonl --data.weights '[3, 1]'."
+            )
+        if not all(0 < weight <= _MAX_WEIGHT for weight in self.weights):
+            raise OptionError(
+                f"--data.weights is {self.weights}. Keep each above 0 and at most {_MAX_WEIGHT:,}, and leave out "
+                "a file that should not be trained on."
+            )
 
     def _check_template_kwargs(self) -> None:
         """They are written into the saved template as literals, so they must be plain values."""

@@ -76,7 +76,7 @@ def test_json_rows_cross_chunks_anywhere(monkeypatch, chunk):
     monkeypatch.setattr(json_reader, "CHUNK_CHARACTERS", chunk)
     rows = [{"a": [True, None, -1.5e10, float("-inf")], "b": '\U0001f642"\\' * index} for index in range(6)]
     found = list(json_reader.read_json_rows(io.StringIO("[\n" + ",\n".join(map(json.dumps, rows)) + "]"), "f", bool))
-    assert found == [(f"f, line {line}", row) for line, row in enumerate(rows, start=2)]
+    assert found == [(f"f, line {line}", row, 0) for line, row in enumerate(rows, start=2)]
 
 
 def test_quotes_in_a_plain_tsv_are_text(tokenizer, tmp_path):

@@ -134,8 +134,9 @@ def test_answers_that_a_marker_misses_are_counted_or_refused(tokenizer):
 
 def test_text_beside_a_label_is_not_taken_for_plain_text(tokenizer):
     rows = [{"text": "Great", "label": "positive"}]
-    with pytest.raises(DataError, match="'text', 'label'"):
-        prepared(tokenizer, rows)
+    assert trained(tokenizer, rows) == ["positive<end>"]
+    with pytest.raises(DataError, match="'text', 'summary'"):
+        prepared(tokenizer, [{"text": "Great", "summary": "Good"}])
     assert trained(tokenizer, rows, text_field="text") == ["Great</s>"]
 
 
