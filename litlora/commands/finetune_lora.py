@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from litlora.adapters.inherit import format_changes, parse_run_options
 from litlora.adapters.setup import require_initial_fit, with_initial_settings
 from litlora.commands.inputs import read_inputs
@@ -29,6 +31,7 @@ from litlora.runs.folder import ROW_FILES, choose_model, note_if_outdated
 from litlora.runs.foreign import publish_beside
 from litlora.runs.identity import Identity
 from litlora.runs.initial import copy_initial_adapter, find_earlier_start
+from litlora.runs.trained_prompts import write_trained_prompts
 from litlora.train.job import Job, save_examples
 from litlora.train.loggers import require_logger
 from litlora.train.result import Result
@@ -85,7 +88,7 @@ def prepared_job(
     options = replace(  # So that the recipe that is saved repeats the run, from any folder
         with_initial_settings(options),
         checkpoint_dir=checkpoint.source.name,
-        data=_with_absolute_paths(options.data),
+        data=replace(_with_absolute_paths(options.data), labels=data.labels or options.data.labels),
         access_token=None,
         resume=False,
     )
@@ -95,11 +98,12 @@ def prepared_job(
         as_started = replace(options, initial_adapter=recorded_adapter or options.initial_adapter)
         identity = Identity.of(as_started, checkpoint, data.train, data.val, data.outside)
         job = Job(options, checkpoint, data.tokenizer, devices, out_dir, folder, identity)
+        prompts = data.traced_train.prompts
         del inputs, data  # From here on the tokens are mapped from disk.
         if devices.is_rank_zero:
             try:
                 claim = stack.enter_context(claim_out_dir(out_dir, identity, resume))
-                job = _with_claimed_folder(job, claim, rows)
+                job = _with_claimed_folder(job, claim, rows, prompts)
                 report("\n".join([*notes, *claim.notes]))
             except InputError as refusal:  # Under a launcher, the other ranks must hear of it, or they would wait.
                 job = replace(job, early_outcome=refusal)
@@ -112,11 +116,12 @@ def prepared_job(
         yield job
 
 
-def _with_claimed_folder(job: Job, claim: Claim, rows: object | None) -> Job:
+def _with_claimed_folder(job: Job, claim: Claim, rows: object | None, prompts: NDArray) -> Job:
     if claim.finished:
         return replace(job, early_outcome=Result.read(claim.folder))
     options = job.options
     try:
+        write_trained_prompts(claim.folder, prompts)
         if options.initial_adapter:
             copy_initial_adapter(Path(options.initial_adapter), claim.folder)
         for option, given in rows_by_option(rows).items():  # So that the run's recipe has files to name.
