@@ -1,12 +1,15 @@
 """Checkpoints: when they are saved, writing them on a thread while the ranks train on, and restoring one."""
 
 import functools
+import math
 import os
 import shutil
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -126,7 +129,7 @@ def restore(state: State, optimizer: AdapterOptimizer, ranks: Ranks) -> list[Met
     """Every rank calls this, though only rank 0 need see the files. Returns the run's history up to that checkpoint."""
     tensors, history = (stored_tensors(state.folder), state.history()) if ranks.index == 0 else ({}, [])
     tensors, history = ranks.gather((tensors, history))[0]
-    trained = {(name, tuple(p.shape)) for name, p in optimizer.trained.items()}
+    trained = set(_trained_shapes(optimizer, ranks).items())
     if mismatched := trained ^ {(name, tensor.shape) for name, tensor in tensors.items() if f"{name}:step" in tensors}:
         raise CheckpointError(
             f"{state.folder} holds other parameters than this run trains, such as {min(mismatched)[0]}. "
@@ -141,8 +144,31 @@ def restore(state: State, optimizer: AdapterOptimizer, ranks: Ranks) -> list[Met
             dist.broadcast(value, 0)
         return value
 
-    optimizer.load_state(read)
+    if optimizer.stage is None:
+        optimizer.load_state(read)
+        return history
+
+    def read_for_stage(name: str | None) -> tuple[bool, Tensor | None]:
+        """Stages ask for different tensors, and None when they have all. Says whether any rank still asked."""
+        heartbeat()
+        asked = ranks.gather(name)
+        if ranks.index > 0:
+            return any(asked), dict(ranks.receive_tensors(0))[name] if name else None
+        for rank, theirs in enumerate(asked):
+            if rank and theirs:
+                ranks.send_tensors([(theirs, tensors[theirs].read())], rank)
+        return any(asked), tensors[name].read() if name else None
+
+    optimizer.load_state(lambda name: cast(Tensor, read_for_stage(name)[1]).to(ranks.device))
+    while read_for_stage(None)[0]:
+        pass
     return history
+
+
+def _trained_shapes(optimizer: AdapterOptimizer, ranks: Ranks) -> dict[str, tuple[int, ...]]:
+    """Of the whole model, also where each rank trains only its stage."""
+    own = {name: tuple(parameter.shape) for name, parameter in optimizer.trained.items()}
+    return own if optimizer.stage is None else dict(ChainMap(*ranks.gather(own)))
 
 
 def write_model_files(
@@ -187,8 +213,9 @@ class Checkpointer:
         self._writer, self._saved_step, self._stall = Writer(), metrics.step, 0.0
         self._saved_at = self._best_saved_at = metrics.resumed_seconds
         self._unreported: Path | None = None
+        values = sum(map(math.prod, _trained_shapes(optimizer, ranks).values()))
         if ranks.index == 0:
-            self._check_disk_space()
+            self._check_disk_space(values)
 
     def save_if_due(self, seconds: float) -> None:
         """`seconds` is the same reading of the run's clock on every rank."""
@@ -238,10 +265,12 @@ class Checkpointer:
     def _write(self, folder: Path, complete: Callable[[], None], only_parameters: bool = False) -> None:
         self._wait_and_report()
         tensors = self._optimizer.full_state(only_parameters)
+        if self._optimizer.stage is not None:
+            tensors = self._optimizer.stage.gather_state(tensors)
         if self._ranks.index == 0:
             self._writer.write(folder, tensors, complete)
         else:
-            for _ in tensors:  # Each is all-gathered from all ranks.
+            for _ in tensors:  # Each is all-gathered from all ranks, or sent by its stage.
                 pass
 
     def _complete(
@@ -267,8 +296,7 @@ class Checkpointer:
             self._report(f"Saved {self._unreported}")
             self._unreported = None
 
-    def _check_disk_space(self) -> None:
-        values = sum(parameter.numel() for parameter in self._optimizer.trained.values())
+    def _check_disk_space(self, values: int) -> None:
         free = shutil.disk_usage(self._out_dir).free
         room = f"The disk of {self._out_dir} has {free / 1e9:.2f} GB free"
         if free < _FINAL_BYTES * values:

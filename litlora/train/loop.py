@@ -2,16 +2,19 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning.fabric import Fabric
-from torch import nn
+from torch import Tensor
 
 from litlora.batch import Batch
 from litlora.data.batches import GlobalBatch, count_steps, global_batches
 from litlora.parallel.launch import Report, StopRequest
 from litlora.parallel.watchdog import heartbeat
+from litlora.train.callbacks import Callbacks
 from litlora.train.checkpointer import Checkpointer
+from litlora.train.loss import summed_loss
 from litlora.train.metrics import Metrics
 from litlora.train.optimizer import AdapterOptimizer, learning_rate
 from litlora.train.out_of_memory import retry_if_out_of_memory
@@ -26,6 +29,7 @@ def fit(
     metrics: Metrics,
     validator: Validator,
     checkpointer: Checkpointer,
+    callbacks: Callbacks,
     stop: StopRequest,
     report: Report,
 ) -> Ending:
@@ -38,7 +42,7 @@ def fit(
             validator.run()
         with metrics.waiting:
             statuses = ranks.gather(RankStatus(metrics.seconds, stop.signal, metrics.divergence.found is not None))
-        if ending := _reason_to_stop(statuses, validator, metrics, options.train.max_time):
+        if ending := _reason_to_stop(statuses, validator, callbacks, metrics, options.train.max_time):
             return ending
         checkpointer.save_if_due(statuses[0].seconds)
         slowdowns.check(statuses[0].seconds, trainer.plan)
@@ -50,6 +54,7 @@ def fit(
             loss_and_norm = trainer.optimizer.step(global_batch.trained_tokens, lr)
         metrics.log_step(global_batch, micro_batches, lr, loss_and_norm)
         slowdowns.record(global_batch)
+        callbacks.notify("step")
     return "complete"
 
 
@@ -57,22 +62,23 @@ def accumulate_gradients(trainer: Trainer, global_batch: GlobalBatch, metrics: M
     """Gradient accumulation over this rank's micro-batches of one step. Returns their number."""
     with metrics.preparing:
         micro_batches = trainer.micro_batches(global_batch)
-    for micro_batch in micro_batches:
-        trainer.accumulate(micro_batch)  # Calls `forward_backward`, or replays its CUDA graph.
-        heartbeat()
+    if trainer.plan.wrap_policy == "pipeline":  # Its stages work on several micro-batches at once.
+        trainer.accumulate_pipelined(micro_batches, metrics.waiting)  # The last stage calls `forward_backward`.
+    else:
+        for micro_batch in micro_batches:
+            trainer.accumulate(micro_batch)  # Calls `forward_backward`, or replays its CUDA graph.
+            heartbeat()
     return len(micro_batches)
 
 
-def forward_backward(fabric: Fabric, model: nn.Module, optimizer: AdapterOptimizer, batch: Batch) -> None:
-    """Add one micro-batch's gradients and loss to the optimizer's sums.
+def forward_backward(
+    fabric: Fabric, optimizer: AdapterOptimizer, model: Callable[[Batch], Tensor], batch: Batch
+) -> None:
+    """Add one micro-batch's gradients and loss to the optimizer's sums, which it divides by the step's token count.
 
-    The loss is a sum over tokens. The optimizer divides by the step's token count, so the result is the same however
-    the step was split. A CUDA graph may record this function, so it must not read a tensor on the host.
-
-    A new loss goes here, and in `Trainer.mean_loss` for validation.
+    A CUDA graph may record this function, so it must not read a tensor on the host.
     """
-    log_probs = model(batch)  # One per target. Only their sum while the head's weight trains (full fine-tuning).
-    loss = -log_probs.sum()
+    loss = summed_loss(model(batch))
     with optimizer.accumulating():
         fabric.backward(loss * optimizer.loss_scale)
     optimizer.loss_sum.add_(loss.detach())
@@ -87,7 +93,7 @@ class RankStatus(NamedTuple):
 
 
 def _reason_to_stop(
-    statuses: list[RankStatus], validator: Validator, metrics: Metrics, max_time: float | None
+    statuses: list[RankStatus], validator: Validator, callbacks: Callbacks, metrics: Metrics, max_time: float | None
 ) -> Ending | None:
     if any(status.diverged for status in statuses):
         return "diverged"
@@ -95,6 +101,8 @@ def _reason_to_stop(
         return "signal"
     if validator.is_out_of_patience():
         return "early"
+    if callbacks.stopped:
+        return "callback"
     if max_time and metrics.step > metrics.resumed_step and statuses[0].seconds - metrics.resumed_seconds >= max_time:
         return "max_time"
     return None

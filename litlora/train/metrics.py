@@ -25,6 +25,7 @@ from litlora.train.memory import peak_bytes
 from litlora.train.result import Seconds, Validation
 
 _LINE_SECONDS = 1.0
+_SCORE = "val_metric_"  # Before a score's name in a row, so that no name can replace one of the row's own figures
 
 
 class Stopwatch:
@@ -212,11 +213,13 @@ class Metrics:
             self.read_losses()
             self._print_line(self.history[-1])
 
-    def log_validation(self, loss: float, rows: int, all_rows: int, seconds: float) -> None:
+    def log_validation(self, loss: float, rows: int, all_rows: int, seconds: float, scores: dict[str, float]) -> None:
         perplexity = torch.tensor(loss).exp().item()
-        self._add([{"step": self.step, "val_loss": loss, "val_ppl": perplexity, "val_rows": rows, "val_time": seconds}])
+        row = {"step": self.step, "val_loss": loss, "val_ppl": perplexity, "val_rows": rows, "val_time": seconds}
+        self._add([row | {_SCORE + name: score for name, score in scores.items()}])
         part = f" | {rows:,} of {all_rows:,} rows" if rows < all_rows else ""
-        figures = f"val loss {loss:.3f} | perplexity {perplexity:.4g} | {_duration(seconds)}"
+        scored = "".join(f" | {name} {score:.4g}" for name, score in scores.items())
+        figures = f"val loss {loss:.3f} | perplexity {perplexity:.4g}{scored} | {_duration(seconds)}"
         self._report(f"Validation | step {self.step} | {figures}{part}")
 
     def read_losses(self) -> None:
@@ -251,7 +254,8 @@ class Metrics:
                 self.divergence.add(row["loss"], row["grad_norm"])
                 self.skipped_steps += not math.isfinite(row["grad_norm"])
             else:
-                self.validations.append(Validation(int(row["step"]), row["val_loss"], int(row["val_rows"])))
+                scores = {name.removeprefix(_SCORE): score for name, score in row.items() if name.startswith(_SCORE)}
+                self.validations.append(Validation(int(row["step"]), row["val_loss"], int(row["val_rows"]), scores))
         for logger in self._fabric.loggers:
             logger.save()
 

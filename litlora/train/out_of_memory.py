@@ -37,7 +37,7 @@ def retry_if_out_of_memory(
     report: Report,
 ) -> int:
     """If any rank runs out of memory in `accumulate`, all drop their gradients and repeat it with a tighter plan."""
-    if trainer.plan.wrap_policy != "none":  # The other ranks would be left inside an all-gather.
+    if trainer.plan.wrap_policy != "none":  # The other ranks would be left inside an all-gather or a receive.
         return accumulate()
     while True:
         cause = None

@@ -21,6 +21,7 @@ from litlora.runs.folder import FINAL, LOGS, SAMPLES_FILE, SUMMARY_FILE, step_fo
 from litlora.runs.foreign import report_path
 from litlora.runs.state import MetricsRow, State, best_step, newest_state
 from litlora.train import memory
+from litlora.train.callbacks import Callbacks, UserFunctionFailed
 from litlora.train.checkpointer import Checkpointer, cannot_write, restore, write_model_files
 from litlora.train.divergence import Diverged, DivergenceDetector, explain_divergence
 from litlora.train.job import Job
@@ -140,11 +141,13 @@ class _Run:
         generate = functools.partial(trainer.generate, stop_ids=job.tokenizer.stop_ids, report=report)
         samples_file = job.out_dir / SAMPLES_FILE
         self._samples = Samples(job.inputs, job.tokenizer, generate, samples_file, ranks, report)
+        self._callbacks = Callbacks(job.has_callbacks, job.has_metrics, metrics, ranks, report)
         self._validator = Validator(
             job.inputs,
             trainer.plan.micro_batch_tokens,
             trainer.mean_loss,
             self._samples,
+            self._callbacks,
             ranks,
             metrics,
             self._stop,
@@ -165,6 +168,14 @@ class _Run:
         )
 
     def train(self) -> Result:
+        try:
+            return self._train()
+        except UserFunctionFailed:
+            self._save_and_wait()
+            self._ranks.barrier()  # The first rank to raise ends the others.
+            raise
+
+    def _train(self) -> Result:
         metrics, samples = self._metrics, self._samples
         may_generate = not self._job.restarts  # After a restart, memory is known to be short.
         with metrics.paused():
@@ -173,7 +184,9 @@ class _Run:
             elif may_generate:
                 samples.answer_before()
 
-        ending = fit(self._trainer, metrics, self._validator, self._checkpointer, self._stop, self._report)
+        ending = fit(
+            self._trainer, metrics, self._validator, self._checkpointer, self._callbacks, self._stop, self._report
+        )
 
         with metrics.paused():
             self._raise_if_failed(ending)
@@ -211,9 +224,12 @@ class _Run:
             message = explain_divergence(divergence, job.inputs, precision, mean_loss, job.name_rows, job.out_dir)
             raise Diverged(self._ranks.gather(message)[0])
 
-    def _interrupt(self) -> NoReturn:
+    def _save_and_wait(self) -> None:
         self._checkpointer.save()
         self._checkpointer.wait()
+
+    def _interrupt(self) -> NoReturn:
+        self._save_and_wait()
         self._report_unfinished("signal")
         step, steps = self._metrics.step, self._metrics.steps
         saved = (
@@ -222,11 +238,13 @@ class _Run:
         raise Interrupted(f"Interrupted {saved if step else 'before the first step.'}", self._signal())
 
     def _stop_early(self, ending: Ending) -> int:
-        """After `eval.patience` or `train.max_time`. Returns the step whose weights are the result."""
+        """After `eval.patience`, `train.max_time` or a callback. Returns the step whose weights are the result."""
         job, metrics, best = self._job, self._metrics, None
-        self._checkpointer.save()
-        self._checkpointer.wait()
+        self._save_and_wait()
         where = f"after step {metrics.step} of {metrics.steps}"
+        if ending == "callback":
+            self._report(f"Stopping {where}: a callback asked for it.\n{_TO_CONTINUE}")
+            return metrics.step
         if ending == "max_time":
             self._report(
                 f"Stopping {where}: train.max_time ({job.options.train.max_time:g} s) is reached.\n{_TO_CONTINUE}"

@@ -44,7 +44,7 @@ def set_up(job: Job, ranks: Ranks, report: Report) -> Trainer:
         report("This model overflows float16, so it trains in float32.")
         del trainer
         trainer = _load(job, "32-true", ranks, first_batch, report)
-    if trainer.plan.wrap_policy != "none":
+    if trainer.plan.sharding.uses_fsdp:
         _check_backward_keeps_weights(trainer, first_batch)
     return trainer
 
@@ -128,6 +128,8 @@ def _warm_up_graphs(trainer: Trainer, first_batch: GlobalBatch) -> str | None:
     for extreme in (largest, smallest):  # Some kernels differ with the size.
         _dry_run(trainer, trainer.accumulate_eagerly, extreme)
     loss, gradients = _dry_run(trainer, trainer.accumulate_eagerly, real)
+    if failure := _capture_failure(trainer, real):
+        return failure
     try:
         replayed_loss, replayed = _dry_run(trainer, trainer.accumulate, real)
     except RuntimeError as error:
@@ -137,6 +139,16 @@ def _warm_up_graphs(trainer: Trainer, first_batch: GlobalBatch) -> str | None:
     if same or not (math.isfinite(loss) and gradients.isfinite().all()):  # The loop handles an overflow.
         return None
     return f"a replay gave other results than the eager run (summed loss {replayed_loss:.6g} against {loss:.6g})"
+
+
+def _capture_failure(trainer: Trainer, micro_batch: MicroBatch) -> str | None:
+    """Of any stage of a pipeline. They must agree before a replay, in which the others would wait for that one."""
+    failure = None
+    try:
+        trainer.capture_pipelined([micro_batch])
+    except RuntimeError as error:
+        failure = failure_reason(error)
+    return next(filter(None, trainer.ranks.gather(failure)), None)
 
 
 def _dry_run(trainer: Trainer, run: Callable[[MicroBatch], None], micro_batch: MicroBatch) -> tuple[float, Tensor]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor, nn
+from torch import Tensor
 
 from litlora.batch import Batch
 from litlora.data.batches import GlobalBatch, Packing
@@ -28,18 +28,22 @@ from litlora.model.transforms import (
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.fsdp import reshard, shard
 from litlora.parallel.launch import Report
+from litlora.parallel.pipeline import Pipeline
+from litlora.parallel.stage import Stage
 from litlora.parallel.watchdog import heartbeat
 from litlora.planner.hardware import GIB
 from litlora.planner.inputs import PlanInputs
 from litlora.planner.plan import Plan
 from litlora.planner.planner import Planner
 from litlora.planner.workload import micro_batch_sizes
+from litlora.train.loss import summed_loss
 from litlora.train.memory import HeapTrimmer
 from litlora.train.optimizer import AdapterOptimizer
 
 # Caching the adapters for generation needs this many times their float32 bytes. The cached B is padded with zeros, and
 # generation itself needs room too.
 _CAST_COPIES = 3
+_UNTIMED = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,21 @@ class Trainer:
         plan: Plan,
         ranks: Ranks,
         load_weights: Callable[[GPT], None],
-        forward_backward: Callable[[Fabric, nn.Module, AdapterOptimizer, Batch], None],
+        forward_backward: Callable[[Fabric, AdapterOptimizer, Callable[[Batch], Tensor], Batch], None],
     ) -> None:
         self.inputs, self.plan, self.ranks, self._planner = inputs, plan, ranks, planner
         self.model = inputs.empty_model(plan.precision)
-        self._module = ranks.setup_module(self.model, functools.partial(self._parallelize, load_weights))
-        self.optimizer = AdapterOptimizer(self.model, inputs.options, ranks)
-        self._forward_backward = functools.partial(forward_backward, ranks.fabric, self._module, self.optimizer)
+        parallelize = functools.partial(self._parallelize, load_weights)
+        self._stage = stage = Stage(self.model, plan.sharding, ranks) if plan.stages else None
+        # Fabric would allocate what the other stages hold.
+        self._module = parallelize(self.model) if stage else ranks.setup_module(self.model, parallelize)
+        self.optimizer = AdapterOptimizer(self.model, inputs.options, ranks, stage)
+        with_model = functools.partial(forward_backward, ranks.fabric, self.optimizer)
+        self._forward_backward = functools.partial(with_model, self._module)
+        self._pipeline = None
+        if stage is not None:
+            stage.connect(Packing(0).pack(inputs.train, [], self._dropout_seed(0)).to(ranks.device))
+            self._pipeline = Pipeline(stage, with_model, self.optimizer.accumulating)
         self._heap = HeapTrimmer(self.model) if ranks.device.type == "cpu" else None
         self._apply_plan(plan)
 
@@ -76,8 +88,9 @@ class Trainer:
         if self.plan.compile:
             keep_compiled_code()
             (compile_between_linears if sharding.hooks_linear_layers else compile_blocks)(model)
-        self._checkpointing = ActivationCheckpointing(model, device)
-        if sharding.wrap_policy != "none":
+        first_block = self._stage.blocks.start if self._stage else 0
+        self._checkpointing = ActivationCheckpointing(model, device, first_block=first_block)
+        if sharding.uses_fsdp:
             shard(model, self.ranks.mesh(sharding.shard_ranks), sharding)  # FSDP2
         for layer in sharding.offloaded_layers(model):
             offload_weight(layer, device)
@@ -86,13 +99,15 @@ class Trainer:
 
     def _apply_plan(self, plan: Plan) -> None:
         self.plan, self.packing = plan, self._planner.packing(plan)
-        self._graphs = None
-        if plan.cuda_graphs:
+        self._own_plan, self._graphs = plan.of_rank(self.ranks.index), None
+        if self._pipeline is not None:
+            self._pipeline.release_graphs()
+        elif plan.cuda_graphs:
             self._graphs = CudaGraphs(self._forward_backward, self.ranks.device, self.empty_micro_batch(-1).batch)
         self.optimizer.keep_cast_adapters(plan.casts_adapters_once and not self.model.lora.every_weight)
         if self._heap is not None:
             block_bytes = self._planner.memory.without_gradients(plan.micro_batch_tokens)
-            self._heap.set_limits(plan.predicted_peak_gib, block_bytes)
+            self._heap.set_limits(self._own_plan.predicted_peak_gib, block_bytes)
 
     def drop_graphs(self) -> None:
         self._apply_plan(replace(self.plan, cuda_graphs=False))
@@ -120,35 +135,80 @@ class Trainer:
     def _pack(
         self, packing: Packing, examples: Examples, chosen: Sequence[int], seed: Sequence[int] | None = None
     ) -> Iterator[MicroBatch]:
-        by_rank = packing.assign_to_ranks(examples, chosen, self.ranks.count)
-        for entries, size in zip(by_rank[self.ranks.index], micro_batch_sizes(by_rank), strict=True):
+        replicas = self.plan.sharding.data_parallel_size(self.ranks.count)
+        by_rank = packing.assign_to_ranks(examples, chosen, replicas)
+        own = by_rank[self.ranks.index * replicas // self.ranks.count]  # The stages of a pipeline get the same ones.
+        for entries, size in zip(own, micro_batch_sizes(by_rank), strict=True):
             yield MicroBatch(packing.pack(examples, entries, seed), size)
 
     def accumulate(self, micro_batch: MicroBatch) -> None:
         """Run the forward and backward pass, by a CUDA graph if the micro-batch fits one."""
-        if self._graphs is not None and micro_batch.size <= self.plan.micro_batch_tokens:
-            self._checkpointing.policy = self.plan.activation_policy(micro_batch.size)
+        if self._pipeline is not None:
+            self.accumulate_pipelined([micro_batch])
+        elif self._graphs is not None and micro_batch.size <= self.plan.micro_batch_tokens:
+            self._set_checkpointing(micro_batch)
             self._graphs(micro_batch.batch)
         else:
             self.accumulate_eagerly(micro_batch)
 
     def accumulate_eagerly(self, micro_batch: MicroBatch) -> None:
-        self._forward_backward(self._to_device(micro_batch))
+        if self._pipeline is not None:
+            self.accumulate_pipelined([micro_batch], may_graph=False)
+        else:
+            self._forward_backward(self._to_device(micro_batch))
+
+    def accumulate_pipelined(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        waiting: contextlib.AbstractContextManager = _UNTIMED,
+        may_graph: bool = True,
+    ) -> None:
+        """Run them through the pipeline's schedule, by CUDA graphs if all of them fit one."""
+        assert self._pipeline is not None
+        graphed = may_graph and self.capture_pipelined(micro_batches)
+        batches = [one.batch if graphed else self._to_device(one) for one in micro_batches]
+        self._pipeline.run(batches, lambda index: self._set_checkpointing(micro_batches[index]), waiting, graphed)
+
+    def capture_pipelined(self, micro_batches: Sequence[MicroBatch]) -> bool:
+        """Capture this stage's CUDA graphs ahead of a step, with no other rank. Returns whether it can use them."""
+        usual = all(one.size <= self.plan.micro_batch_tokens for one in micro_batches)
+        if self._pipeline is None or not self.plan.cuda_graphs or not usual:
+            return False
+        largest = self.empty_micro_batch(-1)
+        self._set_checkpointing(largest)
+        self._pipeline.capture([one.batch for one in micro_batches], largest.batch)
+        return True
 
     def _to_device(self, micro_batch: MicroBatch) -> Batch:
-        if self._graphs is not None and micro_batch.size > self.plan.micro_batch_tokens:
-            self._graphs.release()  # A longer example needs their memory.
-        self._checkpointing.policy = self.plan.activation_policy(micro_batch.size)
+        if micro_batch.size > self.plan.micro_batch_tokens:  # A longer example needs the graphs' memory.
+            if self._graphs is not None:
+                self._graphs.release()
+            if self._pipeline is not None:
+                self._pipeline.release_graphs()
+        self._set_checkpointing(micro_batch)
         return micro_batch.batch.to(self.ranks.device)
 
+    def _set_checkpointing(self, micro_batch: MicroBatch) -> None:
+        self._checkpointing.policy = self._own_plan.activation_policy(micro_batch.size)
+
     @torch.no_grad()
+    def log_probs(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
+        """Each target's log-probability, with no gradient. In a pipeline only the last stage gets any.
+
+        Every rank must iterate to the end.
+        """
+        forward = self._module if self._stage is None else self._stage.forward_only
+        for micro_batch in micro_batches:
+            if (log_probs := forward(self._to_device(micro_batch))) is not None:
+                yield log_probs
+        reshard(self.model)
+
     def mean_loss(self, examples: Examples, chosen: Sequence[int]) -> float:
         """The validation loss of these examples: a mean over their trained tokens, across all ranks."""
         total = torch.zeros((), device=self.ranks.device)
         packing = replace(self.packing, shapes=()) if self.plan.cuda_graphs else self.packing  # No graph, no padding
-        for micro_batch in self._pack(packing, examples, chosen):
-            total -= self._module(self._to_device(micro_batch)).sum()
-        reshard(self.model)
+        for log_probs in self.log_probs(self._pack(packing, examples, chosen)):
+            total += summed_loss(log_probs)
         targets = sum(np.count_nonzero(examples.trained[examples.span(example)]) for example in chosen)
         return self.ranks.all_reduce_(total).item() / targets
 
@@ -164,6 +224,7 @@ class Trainer:
         # Even if the plan trains without CUDA graphs, since decoding is always bound by kernel launches.
         may_graph = self.inputs.options.cuda_graphs is not False and self.plan.sharding.holds_all_weights
         model = cached_model(self.model, may_graph, report)
+        model.device = self.ranks.device  # Only a pipeline's last stage holds the weight that it was taken from.
         # Compiling for new shapes would take longer than generating these few tokens.
         with torch.compiler.set_stance("force_eager"), self._adapters_cached():
             answers = generate(model, prompts, max_new_tokens, stop_ids, choose)
@@ -173,7 +234,8 @@ class Trainer:
     @contextlib.contextmanager
     def _adapters_cached(self) -> Iterator[None]:
         """Cast the adapters once for all generated tokens, if that fits: the plan has not counted this memory."""
-        device, layers = self.ranks.device, self.model.adapted_layers().values()
+        device = self.ranks.device
+        layers = [layer for layer in self.model.adapted_layers().values() if not layer.lora_a.is_meta]
         cache_matrices = device.type == "cuda" and not self.plan.sharding.shards_adapters
         if cache_matrices:
             torch.cuda.empty_cache()  # What then stays reserved includes the training graphs' pool.

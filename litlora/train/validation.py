@@ -1,6 +1,7 @@
 """Validation, and the sample answers that a run prints or puts in its report."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from litlora.parallel.watchdog import heartbeat
 from litlora.planner.inputs import PlanInputs
 from litlora.report.console import Working
 from litlora.report.page import Sample
+from litlora.train.callbacks import Callbacks
 from litlora.train.metrics import Metrics
 
 MeanLoss = Callable[[Examples, Sequence[int]], float]
@@ -48,7 +50,7 @@ class Samples:
     def __init__(
         self, inputs: PlanInputs, tokenizer: Tokenizer, generate: Generate, path: Path, ranks: Ranks, report: Report
     ) -> None:
-        self._tokenizer, self._generate, self._path = tokenizer, generate, path
+        self.tokenizer, self._generate, self._path = tokenizer, generate, path
         self._ranks, self._report = ranks, report
         options, steps = inputs.options.eval, count_steps(inputs.train, inputs.options.train)
         self._length = options.max_new_tokens or min(max(steps // 2, _SHORTEST_SAMPLE), _LONGEST_SAMPLE)
@@ -76,7 +78,16 @@ class Samples:
     def print_answer(self, prompt: Sequence[int]) -> None:
         (answer,) = self._generate([prompt], self._length)
         # As literals, so that control characters in the data reach the terminal as text.
-        self._report(f"Prompt: {self._tokenizer.decode(prompt)!r}\nAnswer: {self._tokenizer.decode(answer)!r}")
+        self._report(f"Prompt: {self.tokenizer.decode(prompt)!r}\nAnswer: {self.tokenizer.decode(answer)!r}")
+
+    def answer(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[str]:
+        answers = self._generate(prompts, max(limits))
+        return [self.decode(tokens[:limit]) for tokens, limit in zip(answers, limits, strict=True)]
+
+    def decode(self, answer: Sequence[int]) -> str:
+        """Up to its stop token, and without outer spaces."""
+        kept = itertools.takewhile(lambda token: token not in self.tokenizer.stop_ids, answer)
+        return self.tokenizer.decode(list(kept)).strip()
 
     def _answers(self) -> list[str | None]:
         if self._prompts:
@@ -89,8 +100,8 @@ class Samples:
         return [None] * len(self._prompts)
 
     def _text(self, tokens: list[int], most: int) -> str:
-        shown = [token for token in tokens[:most] if token not in self._tokenizer.stop_ids]
-        return self._tokenizer.decode(shown) + "…" * (len(shown) == most)
+        shown = [token for token in tokens[:most] if token not in self.tokenizer.stop_ids]
+        return self.tokenizer.decode(shown) + "…" * (len(shown) == most)
 
 
 def _choose_prompts(examples: Examples, count: int) -> list[tuple[list[int], list[int]]]:
@@ -99,12 +110,17 @@ def _choose_prompts(examples: Examples, count: int) -> list[tuple[list[int], lis
     for example in range(min(len(examples.example_bounds) - 1, max(_SAMPLE_CANDIDATES, count))):
         if len(chosen) == count:
             break
-        tokens, trained = examples.tokens[examples.span(example)], examples.trained[examples.span(example)]
-        start = len(examples.prompt(example))
-        if start + sum(map(len, chosen)) <= _PROMPT_TOKENS:
-            end = start + int(np.append(trained[start:], False).argmin())
-            chosen.setdefault(tuple(tokens[:start].tolist()), tokens[start:end][:_EXPECTED_TOKENS].tolist())
+        prompt, answer = _first_turn(examples, example)
+        if len(prompt) + sum(map(len, chosen)) <= _PROMPT_TOKENS:
+            chosen.setdefault(tuple(prompt), answer[:_EXPECTED_TOKENS])
     return [(list(prompt), answer) for prompt, answer in chosen.items()]
+
+
+def _first_turn(examples: Examples, example: int) -> tuple[list[int], list[int]]:
+    """Its first prompt, and the trained tokens that follow."""
+    prompt, span = examples.prompt(example), examples.span(example)
+    tokens, trained = examples.tokens[span][len(prompt) :], examples.trained[span][len(prompt) :]
+    return prompt, tokens[: int(np.append(trained, False).argmin())].tolist()
 
 
 class Validator:
@@ -116,6 +132,7 @@ class Validator:
         micro_batch_tokens: int,
         mean_loss: MeanLoss,
         samples: Samples,
+        callbacks: Callbacks,
         ranks: Ranks,
         metrics: Metrics,
         stop: StopRequest,
@@ -123,6 +140,7 @@ class Validator:
     ) -> None:
         self._mean_loss, self._samples, self._ranks = mean_loss, samples, ranks
         self._metrics, self._stop, self._report = metrics, stop, report
+        self._callbacks, self._micro_batch_tokens = callbacks, micro_batch_tokens
         self._examples, self._options, self._seed = inputs.val, inputs.options.eval, inputs.options.seed
         self._part_tokens = _MICRO_BATCHES_PER_PART * micro_batch_tokens * ranks.count
         self._interval = self._options.interval or math.ceil(metrics.steps / _VALIDATIONS)
@@ -159,11 +177,34 @@ class Validator:
         rows = len(self._order) if final else self._rows if self._metrics.step else self._first_rows
         with self._metrics.paused():
             began = time.perf_counter()
-            if (loss := self._loss(self._examples, rows)) is not None:
-                self._metrics.log_validation(loss, rows, len(self._order), time.perf_counter() - began)
-                if self._options.max_new_tokens:
-                    self._samples.print_answer(self._sample_prompt(self._examples))
+            if (loss := self._loss(self._examples, rows)) is None:
+                return None
+            if (scores := self._scores(self._examples, rows) if self._callbacks.has_metrics else {}) is None:
+                return None
+            self._metrics.log_validation(loss, rows, len(self._order), time.perf_counter() - began, scores)
+            if self._options.max_new_tokens:
+                self._samples.print_answer(self._sample_prompt(self._examples))
+            self._callbacks.notify("validation")
         return loss
+
+    def _scores(self, examples: Examples, rows: int) -> dict[str, float] | None:
+        """The user's metrics, of a greedy answer to each example's first prompt."""
+        pairs = [_first_turn(examples, example) for example in examples.of_rows(np.sort(self._order[:rows]))]
+        limits = [self._options.max_new_tokens or 2 * len(answer) + 16 for _, answer in pairs]
+        # Their KV cache then takes about the memory that the plan gives to a micro-batch's activations.
+        at_once = max(1, self._micro_batch_tokens // (max(len(prompt) for prompt, _ in pairs) + max(limits)))
+        answers: list[str] = []
+        try:
+            for start in range(0, len(pairs), at_once):
+                if any(self._ranks.gather(self._stop.signal)):
+                    return None
+                self._report(Working("Answering", start, len(pairs), "row"))
+                part = slice(start, start + at_once)
+                answers += self._samples.answer([prompt for prompt, _ in pairs[part]], limits[part])
+        finally:
+            self._report(Working("Answering", len(pairs), len(pairs), "row"))
+        prompts = [self._samples.tokenizer.decode(prompt) for prompt, _ in pairs]
+        return self._callbacks.score(prompts, [self._samples.decode(answer) for _, answer in pairs], answers)
 
     def _loss(self, examples: Examples, rows: int) -> float | None:
         total, targets = 0.0, 0
