@@ -1,4 +1,6 @@
 import contextlib
+import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ def graphs_on_the_cpu(monkeypatch):
 
     def capture(self, inputs):
         inputs = type(inputs)(**vars(inputs) | {name: t.clone() for name, t in inputs.tensors().items()})
-        captures.append(type("Graph", (), {"replay": lambda _: self._run_batch(inputs)})())
+        captures.append([SimpleNamespace(replay=functools.partial(run, inputs)) for run in self._runs])
         return captures[-1], inputs
 
     monkeypatch.setattr(CudaGraphs, "_capture", capture)
@@ -131,7 +133,7 @@ def test_a_step_never_waits_for_the_gpu(gpu_run, graphs, tmp_path):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_every_policy_on_two_gpus_equals_one(gpu_run, tmp_path):
     expected = litlora.finetune_lora(**gpu_run, out_dir=tmp_path / "one")
-    policies = ("none", "block", "ignored_states", "frozen_linear")
+    policies = ("none", "block", "ignored_states", "frozen_linear", "pipeline")
     runs = {policy: gpu_run | {"wrap_policy": policy, "compile": True, "grad_checkpoint": True} for policy in policies}
     for result in run_together(runs, 2, tmp_path).values():
         assert_same_in_16_bits(result, expected)
