@@ -26,8 +26,7 @@ class CudaGraphs:
         largest: Batch | None = None,
         run_rest: Callable[[Batch], None] | None = None,
     ) -> None:
-        self._runs = [run_batch] if run_rest is None else [run_batch, run_rest]
-        self._device, self._largest = device, largest
+        self._run_batch, self._run_rest, self._device, self._largest = run_batch, run_rest, device, largest
         self._graphs: dict[Hashable, tuple[list[torch.cuda.CUDAGraph], Batch]] = {}
         self._rest: list[torch.cuda.CUDAGraph] = []
         self._pool = torch.cuda.graph_pool_handle()
@@ -48,7 +47,9 @@ class CudaGraphs:
         for new in [batch] if self._graphs or self._largest is None else [self._largest, batch]:
             shape = (new.longest, *((name, len(tensor)) for name, tensor in new.tensors().items()))
             if shape not in self._graphs:
-                self._graphs[shape] = self._capture(new.to(self._device))
+                graph, inputs = self._capture(new.to(self._device))
+                rest = [] if self._run_rest is None else [self._capture(inputs, self._run_rest)[0]]
+                self._graphs[shape] = [graph, *rest], inputs
         return shape
 
     def release(self) -> None:
@@ -57,10 +58,7 @@ class CudaGraphs:
             self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
             torch.cuda.empty_cache()
 
-    def _capture(self, inputs: Batch) -> tuple[list[torch.cuda.CUDAGraph], Batch]:
-        return [self._record(run, inputs) for run in self._runs], inputs
-
-    def _record(self, run: Callable[[Batch], None], inputs: Batch) -> torch.cuda.CUDAGraph:
+    def _capture(self, inputs: Batch, run: Callable[[Batch], None] | None = None) -> tuple[torch.cuda.CUDAGraph, Batch]:
         graph, failure = torch.cuda.CUDAGraph(), None
         # Two things would break a capture: a recompile, which times kernels, and NCCL's watchdog thread, which polls
         # events. The stance prevents the first, and "thread_local" allows the second.
@@ -72,7 +70,7 @@ class CudaGraphs:
                 torch.cuda.graph(graph, self._pool, _capture_stream(self._device), capture_error_mode="thread_local"),
             ):
                 try:
-                    run(inputs)
+                    (run or self._run_batch)(inputs)
                 except Exception as error:
                     failure = error
         except RuntimeError as error:  # The capture was invalidated, and this error does not say why.
@@ -83,7 +81,7 @@ class CudaGraphs:
             # pool would go on using it after this one is gone.
             torch._C._cuda_clearCublasWorkspaces()
         if failure is None:
-            return graph
+            return graph, inputs
         try:
             raise failure
         finally:

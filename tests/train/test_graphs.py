@@ -1,6 +1,4 @@
 import contextlib
-import functools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +21,7 @@ def graphs_on_the_cpu(monkeypatch):
 
     def capture(self, inputs):
         inputs = type(inputs)(**vars(inputs) | {name: t.clone() for name, t in inputs.tensors().items()})
-        captures.append([SimpleNamespace(replay=functools.partial(run, inputs)) for run in self._runs])
+        captures.append(type("Graph", (), {"replay": lambda _: self._run_batch(inputs)})())
         return captures[-1], inputs
 
     monkeypatch.setattr(CudaGraphs, "_capture", capture)
