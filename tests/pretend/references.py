@@ -3,17 +3,25 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch._C import DispatchKey
 
 aten = torch.ops.aten
 
 
-def _attend(q, k, v, scale, causal=False, left=None, bias=None, at_end=True):  # (..., H, T, E)
-    k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5) + (0 if bias is None else bias)
+def _for_each_head(x, q):
+    return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3)
+
+
+def _scores(q, k, scale, causal=False, left=None, bias=None, at_end=True):  # (..., H, T, E)
+    scores = q @ _for_each_head(k, q).mT * (scale or q.shape[-1] ** -0.5) + (0 if bias is None else bias)
     distance = torch.arange(q.shape[-2])[:, None] + at_end * (k.shape[-2] - q.shape[-2]) - torch.arange(k.shape[-2])
     hidden = (distance < 0) & causal | (distance > left if left is not None and left >= 0 else False)
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+    return scores.masked_fill(hidden, -torch.inf)
+
+
+def _attend(q, k, v, *settings, **options):
+    return _scores(q, k, *settings, **options).softmax(-1) @ _for_each_head(v, q)
 
 
 def _segments(query_bounds, key_bounds, most_queries, most_keys):
@@ -32,23 +40,28 @@ def _gradients(function, inputs, gradient):
             return torch.autograd.grad(function(*inputs), inputs, gradient)
 
 
-def _by_token(causal, scale=None, window_size_left=None, **_):
-    return lambda *qkv: _attend(*(t.transpose(0, 1) for t in qkv), scale, causal, window_size_left).transpose(0, 1)
-
-
 def _flash(q, k, v, query_bounds, key_bounds, most_queries, most_keys, dropout, causal, debug, **options):
-    y = torch.full_like(q, torch.nan)  # What the kernel leaves unwritten
+    q, k, v = (t.transpose(0, 1) for t in (q, k, v))
+    y, logsumexp = torch.full_like(q, torch.nan), q.new_full(q.shape[:2], torch.nan)  # What the kernel leaves unwritten
     for queries, keys in _segments(query_bounds, key_bounds, most_queries, most_keys):
-        y[queries] = _by_token(causal, **options)(q[queries], k[keys], v[keys])
-    return y
+        scores = _scores(q[:, queries], k[:, keys], options.get("scale"), causal, options.get("window_size_left"))
+        y[:, queries], logsumexp[:, queries] = scores.softmax(-1) @ _for_each_head(v[:, keys], q), scores.logsumexp(-1)
+    return y.transpose(0, 1), logsumexp
 
 
-def _flash_backward(d_y, q, k, v, y, totals, *others, **options):
+def _flash_backward(d_y, q, k, v, y, logsumexp, *others, scale=None, window_size_left=None, **_):
+    """Like the kernel, it trusts the output and the log-sum-exp that it is given."""
+    d_y, q, k, v, y = (t.transpose(0, 1) for t in (d_y, q, k, v, y))
     d_q, d_k, d_v = (torch.full_like(t, torch.nan) for t in (q, k, v))
     for queries, keys in _segments(*others[:4]):
-        found = _gradients(_by_token(others[5], **options), (q[queries], k[keys], v[keys]), d_y[queries])
-        d_q[queries], d_k[keys], d_v[keys] = found
-    return d_q, d_k, d_v
+        scores = _scores(q[:, queries], k[:, keys], scale, others[5], window_size_left)
+        weights, d_output = (scores - logsumexp[:, queries, None]).exp(), d_y[:, queries]
+        d_weights = d_output @ _for_each_head(v[:, keys], q).mT - (d_output * y[:, queries]).sum(-1, keepdim=True)
+        d_scores = weights * d_weights * (scale or q.shape[-1] ** -0.5)
+        d_q[:, queries] = d_scores @ _for_each_head(k[:, keys], q)
+        for gradient, by_head in ((d_k, d_scores.mT @ q[:, queries]), (d_v, weights.mT @ d_output)):
+            gradient[:, keys] = by_head.unflatten(0, (len(k), -1)).sum(1)
+    return tuple(t.transpose(0, 1) for t in (d_q, d_k, d_v))
 
 
 def _as_flash(custom_mask_type, scale=None, window_size=None, **_):
@@ -58,12 +71,16 @@ def _as_flash(custom_mask_type, scale=None, window_size=None, **_):
 
 def _efficient(q, k, v, bias, query_bounds, key_bounds, most_queries, most_keys, dropout, mask, *_, **options):
     causal, options = _as_flash(mask, **options)  # With bounds, the batch has one row.
-    return _flash(q[0], k[0], v[0], query_bounds, key_bounds, most_queries, most_keys, 0, causal, False, **options)
+    y, totals = _flash(q[0], k[0], v[0], query_bounds, key_bounds, most_queries, most_keys, 0, causal, False, **options)
+    width = -(-most_queries // 32) * 32  # The log-sum-exp is (segments, H, width).
+    pieces = totals.split(query_bounds.diff().tolist(), 1)
+    return y, torch.stack([F.pad(piece, (0, width - piece.shape[1]), value=torch.inf) for piece in pieces])
 
 
 def _efficient_backward(d_y, q, k, v, bias, y, *others, **options):
     causal, options = _as_flash(others[8], **options)
-    return _flash_backward(d_y[0], q[0], k[0], v[0], y, None, *others[:4], 0, causal, **options)
+    totals = torch.cat([own[:, :count] for own, count in zip(others[4], others[0].diff().tolist(), strict=True)], 1)
+    return _flash_backward(d_y[0], q[0], k[0], v[0], y[0], totals, *others[:4], 0, causal, **options)
 
 
 def _into_out(function, tensors):

@@ -61,7 +61,7 @@ def rotate_and_cache(
 @triton.jit
 def attention_kernel(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, y: tl.tensor, head_stride: tl.tensor,
-    window: tl.tensor, scale: tl.tensor, CAP: tl.constexpr,
+    sinks: tl.tensor, window: tl.tensor, scale: tl.tensor, CAP: tl.constexpr,
     SHARING: tl.constexpr, E: tl.constexpr, PADDED_SHARING: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Programs are as above. Each reads only the keys that its row sees, however large the KV cache is."""
@@ -70,6 +70,10 @@ def attention_kernel(
     heads, valid = (own * SHARING + member) * E + place, (member < SHARING) & (place < E)
     queries, end = tl.load(q + heads, valid, 0.0), tl.load(positions + tl.program_id(0)).to(tl.int32) + 1
     top, total = tl.full((PADDED_SHARING,), -float("inf"), tl.float32), tl.zeros((PADDED_SHARING,), tl.float32)
+    if sinks is not None:
+        members = tl.arange(0, PADDED_SHARING)
+        top = tl.load(sinks + tl.program_id(1) * SHARING + members, members < SHARING, 0.0).to(tl.float32)
+        total += 1.0
     result = tl.zeros((PADDED_SHARING, PADDED), tl.float32)
     for first in range(tl.maximum(end - window, 0), end, KEYS):
         seen = first + tl.arange(0, KEYS)
@@ -86,13 +90,20 @@ def attention_kernel(
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float, cap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    window: int | None,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`k` and `v` are the beginnings of a KV cache's rows, in 16 bits."""
     (rows, groups, _, size), sharing, y = k.shape, q.shape[1] // k.shape[1], q.new_empty(q.shape)
     padded_sharing, padded = (max(16, triton.next_power_of_2(count)) for count in (sharing, size))
     attention_kernel[rows, groups](
-        *(q.contiguous(), k, v, batch.positions, y, k.stride(1), window or 2**30, float(scale), cap),
+        *(q.contiguous(), k, v, batch.positions, y, k.stride(1), sinks, window or 2**30, float(scale), cap),
         *(sharing, size, padded_sharing, padded, max(16, min(64, _KEY_TILE // padded))),
         num_warps=4,
         num_stages=3,
