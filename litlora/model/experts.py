@@ -80,10 +80,10 @@ class ExpertLinear(LoRALinear):
     def forward(self, x: Tensor, dropout_keys: Tensor | None, bounds: Tensor) -> Tensor:  # type: ignore[override]
         """(M, in) -> (M, out)"""
         y = grouped_matmul(x, self.weight, bounds, self.arithmetic, self.ends_block, self.tables)
-        if not self.adapted:
+        if not self.has_adapter:
             return y
         xa = self._expert_xa(x, dropout_keys, bounds)
-        return y + grouped_matmul(xa, self._scaled_b(), bounds, ends_block=self.ends_block)
+        return y + grouped_matmul(xa, self._b(), bounds, ends_block=self.ends_block)
 
     def _expert_xa(self, x: Tensor, dropout_keys: Tensor | None, bounds: Tensor) -> Tensor:  # (M, in) -> (M, R)
         a = self._a()
