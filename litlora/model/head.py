@@ -54,13 +54,13 @@ class Head(LoRALinear):
             return soft_cap(self._logits(x, dropout_keys), cap)
         if self.weight.requires_grad and torch.is_grad_enabled():
             return summed_log_probs(x, self.weight, targets, self.bias, cap, self.centre)
-        if self.magnitude is not None:
+        if self.has_gain:
             return self._dora_log_probs(x, dropout_keys, targets, cap)
         adapter = self._xa_and_b(x, dropout_keys)
         return log_probs(x, self.weight.to(x.dtype), targets, *adapter, self.bias, cap, self.centre)
 
     def _logits(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        if not self.centre or self.magnitude is not None:
+        if not self.centre or self.has_gain:
             return super().forward(x, dropout_keys)
         centred = head_product(x, self.weight.to(x.dtype), *self._xa_and_b(x, dropout_keys), centre=True)
         logits = centred.float().add_(offsets(x, self.weight))
@@ -69,7 +69,7 @@ class Head(LoRALinear):
     def _dora_log_probs(self, x: Tensor, dropout_keys: Tensor | None, targets: Tensor, cap: float | None) -> Tensor:
         """The magnitudes' gradient needs the logits beside their gradient, which the fast op writes over them."""
         size = chunk_rows(len(self.weight), x.dtype, x.device) // _REFERENCE_COPIES
-        shared = self._scaled_b(), self.bias, cap, self._gain()
+        shared = self._b(), self.bias, cap, self._gain()
         pieces = zip(x.split(size), targets.split(size), self._xa(x, dropout_keys).split(size), strict=True)
         checkpointed = functools.partial(checkpoint, log_probs_reference, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([checkpointed(hidden, self.weight, ids, xa, *shared) for hidden, ids, xa in pieces])
