@@ -28,7 +28,7 @@ def _gemma(settings: Settings) -> dict[str, Any]:
 
 def _gemma2(settings: Settings, period: int = 2) -> dict[str, Any]:
     return _shared(settings) | {
-        "windows": windows(settings, lambda index: (index + 1) % period != 0),
+        "window": windows(settings, lambda index: (index + 1) % period != 0),
         "norms_after": True,
         "score_scale": settings["query_pre_attn_scalar"] ** -0.5,
         "score_cap": settings["attn_logit_softcapping"],
@@ -44,7 +44,7 @@ def _gemma3(settings: Settings) -> dict[str, Any]:
     local = {"rope_theta": settings["rope_local_base_freq"]} | (by_kind.get("sliding_attention") or {})
     ropes = [rope_config({**settings, "rope_scaling": None, "rope_parameters": given}) for given in (full, local)]
     sliding = sliding_layers(settings, lambda index: (index + 1) % period != 0)
-    return _gemma2(settings, period) | {"qk_norm": "each_head", "ropes": tuple(ropes[slides] for slides in sliding)}
+    return _gemma2(settings, period) | {"qk_norm": "each_head", "rope": tuple(ropes[slides] for slides in sliding)}
 
 
 def _multimodal_gemma3(settings: Settings) -> dict[str, Any]:

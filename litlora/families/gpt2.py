@@ -1,6 +1,14 @@
 """GPT-2: learned positions, LayerNorm, and linear weights that are stored transposed."""
 
 from litlora.families.family import Family
+from litlora.families.settings import Settings
+
+
+def _score_scales(settings: Settings) -> tuple[float, ...]:
+    scale = (settings["num_attention_heads"] / settings["hidden_size"]) ** 0.5 if settings["scale_attn_weights"] else 1
+    by_depth = settings["scale_attn_by_inverse_layer_idx"]
+    return tuple(scale / (index + 1 if by_depth else 1) for index in range(settings["num_hidden_layers"]))
+
 
 GPT2 = Family(
     model_type="gpt2",
@@ -29,13 +37,13 @@ GPT2 = Family(
     },
     unread_keys=("intermediate_size", "num_key_value_heads", "head_dim"),
     config=lambda settings: {
-        "ropes": (None,) * settings["num_hidden_layers"],
+        "rope": None,
         "learned_positions": True,
+        "context_limit": f"has learned only {settings['max_position_embeddings']} positions",
         "norm": "layer",
         "qkv_layout": "stacked",
         "gated_mlp": False,
-        "score_scale": None if settings["scale_attn_weights"] else 1.0,
-        "scores_shrink_with_depth": settings["scale_attn_by_inverse_layer_idx"],
+        "score_scale": _score_scales(settings),
         **dict.fromkeys(("qkv_bias", "projection_bias", "mlp_bias"), True),
     },
     weights={

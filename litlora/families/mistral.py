@@ -10,7 +10,7 @@ from litlora.families.settings import Settings, Unsupported
 def _config(settings: Settings) -> dict[str, Any]:
     if "layer_types" in settings:  # Transformers loads such a folder as another architecture, Ministral.
         raise Unsupported("layer_types in a Mistral model")
-    return {"windows": (settings["sliding_window"],) * settings["num_hidden_layers"]}
+    return {"window": settings["sliding_window"]}
 
 
 MISTRAL = Family(

@@ -9,11 +9,10 @@ from litlora.model.config import ExpertsConfig
 
 
 def _config(settings: Settings) -> dict[str, Any]:
-    layers = settings["num_hidden_layers"]
     experts = ExpertsConfig(
         settings["num_local_experts"], settings["num_experts_per_tok"], settings["intermediate_size"]
     )
-    return {"windows": (settings["sliding_window"],) * layers, "experts": experts}
+    return {"window": settings["sliding_window"], "experts": experts}
 
 
 MIXTRAL = Family(

@@ -52,7 +52,7 @@ PHI3 = Family(
         "sliding_window": None,
     },
     config=lambda settings: {
-        "windows": (settings["sliding_window"],) * settings["num_hidden_layers"],
+        "window": settings["sliding_window"],
         "qkv_layout": "stacked",
         "fused_gate_up": True,
     },

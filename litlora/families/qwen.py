@@ -22,14 +22,14 @@ QWEN2 = Family(
         "sliding_window": 4096,
         "max_window_layers": 28,
     },
-    config=lambda settings: {"windows": _windows(settings), "qkv_bias": True},
+    config=lambda settings: {"window": _windows(settings), "qkv_bias": True},
     weights=LLAMA.weights,
 )
 
 QWEN3 = Family(
     model_type="qwen3",
     defaults={**QWEN2.defaults, "head_dim": 128},
-    config=lambda settings: {"windows": _windows(settings), "qk_norm": "each_head", **attention_biases(settings)},
+    config=lambda settings: {"window": _windows(settings), "qk_norm": "each_head", **attention_biases(settings)},
     weights={
         **LLAMA.weights,
         "query_norm": "model.layers.{}.self_attn.q_norm",

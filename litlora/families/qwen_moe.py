@@ -8,24 +8,25 @@ from litlora.families.settings import Settings, attention_biases
 from litlora.model.config import ExpertsConfig
 
 
-def _config(settings: Settings) -> dict[str, Any]:
-    layers, step = settings["num_hidden_layers"], settings["decoder_sparse_step"]
-    experts = (
-        ExpertsConfig(
-            count=settings["num_experts"],
-            per_token=settings["num_experts_per_tok"],
-            width=settings["moe_intermediate_size"],
-            renormalise=settings["norm_topk_prob"],
-            dense_blocks=frozenset(settings.get("mlp_only_layers") or ())
-            | {i for i in range(layers) if (i + 1) % step},
-        )
-        if settings["num_experts"]
-        else None
+def qwen_experts(settings: Settings, **own: Any) -> ExpertsConfig:
+    fields = {"renormalise": settings.get("norm_topk_prob")} | own
+    sizes = settings["num_experts"], settings["num_experts_per_tok"], settings["moe_intermediate_size"]
+    return ExpertsConfig(*sizes, **fields)
+
+
+def experts_by_block(settings: Settings, **own: Any) -> tuple[ExpertsConfig | None, ...]:
+    dense, step = settings.get("mlp_only_layers") or (), settings["decoder_sparse_step"]
+    return tuple(
+        qwen_experts(settings, **own) if settings["num_experts"] and i not in dense and (i + 1) % step == 0 else None
+        for i in range(settings["num_hidden_layers"])
     )
+
+
+def _config(settings: Settings) -> dict[str, Any]:
     return {
-        "windows": (settings["sliding_window"] if settings["use_sliding_window"] else None,) * layers,
+        "window": settings["sliding_window"] if settings["use_sliding_window"] else None,
         "qk_norm": "each_head",
-        "experts": experts,
+        "experts": experts_by_block(settings),
         **attention_biases(settings),
     }
 

@@ -12,8 +12,8 @@ def _config(settings: Settings) -> dict[str, Any]:
     # Despite the key's name, a 1 marks a block that has RoPE.
     has_rope = settings.get("no_rope_layers") or [(index + 1) % interval for index in blocks]
     return LLAMA.config(settings) | {
-        "ropes": tuple(rope_config(settings) if has_rope[index] else None for index in blocks),
-        "windows": windows(settings, lambda index: settings["use_sliding_window"] and not has_rope[index]),
+        "rope": tuple(rope_config(settings) if has_rope[index] else None for index in blocks),
+        "window": windows(settings, lambda index: settings["use_sliding_window"] and not has_rope[index]),
     }
 
 

@@ -1,118 +1,137 @@
-"""One block of the decoder."""
+"""One block of the decoder: a mixer and an MLP, each a branch of the residual stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from litlora.batch import Batch
-from litlora.model.cache import KVCache
-from litlora.model.config import Dtypes, ExpertsConfig, GPTConfig, LoRAConfig
-from litlora.model.experts import ExpertLinear, Routing
-from litlora.model.layers import Activation, Cast, Norm
-from litlora.model.lora import FusedLinear, LoRALinear
-from litlora.model.rope import Rotation
-from litlora.ops.attention import attention, gather_rows
-from litlora.ops.grouped_matmul import permute, unpermute
+from litlora.model.cache import Cache, CacheLayout
+from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.model.layer_inputs import LayerInputBranch, layer_input_name
+from litlora.model.layers import Cast, Norm
+from litlora.model.lora import frozen
+from litlora.model.mlp import MLP
+from litlora.model.streams import Streams
+from litlora.ops.attention import gather_rows
 
 
-class Block(nn.Module):
-    """Written as the two halves around attention. They read no per-batch Python values, so each is one graph."""
+class Mixed(NamedTuple):
+    output: Tensor  # (T, ...)
+    passed: tuple[Tensor, ...] = ()  # What else the block's second half reads of each token, such as a gate
+    written: tuple[Tensor, ...] = ()  # For later blocks, in the order of `writes`
+
+
+class Block(MLP, ABC):
+    """Written as the two halves around `mix`. They read no per-batch Python values, so each is one graph.
+
+    Each mixer is a subclass, in `mixers/`. As child modules, the mixer and the MLP would change parameter names such
+    as `blocks.0.qkv.lora_a`, which seed the adapters and key the resume files.
+    """
+
+    # What a new model's bare parameters start at, where that is not random
+    INITIAL_MEANS: ClassVar[dict[str, float]] = {"layer_scale": 1.0, "router_scale": 1.0, "expert_scales": 1.0}
+    cache_bytes_per_token = 0
+    cache_bytes_per_sequence = 0
 
     def __init__(self, config: GPTConfig, index: int, lora: LoRAConfig, dtypes: Dtypes) -> None:
         super().__init__()
-        self.window, self.score_cap = config.windows[index], config.score_cap
-        self.score_scale = config.head_size**-0.5 if config.score_scale is None else config.score_scale
-        self.score_scale /= index + 1 if config.scores_shrink_with_depth else 1
-        self.parallel, self.head_size = config.parallel, config.head_size
-        self._add_attention(config, lora, dtypes)
-        self.mlp_norm = None if config.shared_norm else _norm_before(config, dtypes)
-        self.routing: Routing | None = None
-        if config.experts is None or index in config.experts.dense_blocks:
-            self._add_mlp(config, lora, dtypes)
-        else:
-            self._add_experts(config, config.experts, lora, dtypes)
-        self.activation, self.down_norm = Activation(config), _norm_after(config, dtypes)
-
-    def _add_attention(self, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        self.attention_norm = _norm_before(config, dtypes)
-        qkv = (config.width, {"query": queries, "key": keys, "value": keys}, config.qkv_bias, lora, dtypes)
-        groups = config.kv_heads if config.qkv_layout == "interleaved" else 1
-        self.qkv = LoRALinear(*qkv) if config.qkv_layout == "apart" else FusedLinear(*qkv, "qkv", groups)
-        self._groups, self._group_rows = groups, [rows // groups for rows in (queries, keys, keys)]
-        self._normed_sizes = (queries, keys) if config.qk_norm == "all_heads" else (config.head_size,) * 2
-        self.query_norm, self.key_norm = (
-            Norm(size, config, dtypes) if config.qk_norm else nn.Identity() for size in self._normed_sizes
-        )
-        self.rotation = Rotation()
-        only_added = config.parallel and not config.norms_after
-        self.projection = LoRALinear(
-            queries, {"projection": config.width}, config.projection_bias, lora, dtypes, ends_block=only_added
-        )
+        self.config, self.parallel, self._branch_scale = config.blocks[index], config.parallel, config.branch_scale
+        # What the block takes from the carry and adds to it, beside the residual stream, with one token's shape.
+        self.reads: dict[str, tuple[int, ...]] = {}
+        self.writes: dict[str, tuple[int, ...]] = {}
+        self.attention_norm = _norm_before("mixer", config, lora, dtypes)
+        self._add_mixer(config, index, lora, dtypes)
         self.projection_norm = _norm_after(config, dtypes)
-
-    def _add_mlp(self, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
-        parts = dict.fromkeys(("gate", "up") if config.gated_mlp else ("up",), config.mlp_width)
-        gate_up = (config.width, parts, config.mlp_bias, lora, dtypes)
-        self.gate_up = FusedLinear(*gate_up, "gate_up") if config.fused_gate_up else LoRALinear(*gate_up)
-        self.down = LoRALinear(
-            config.mlp_width, {"down": config.width}, config.mlp_bias, lora, dtypes, ends_block=not config.norms_after
-        )
-
-    def _add_experts(self, config: GPTConfig, experts: ExpertsConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
-        self.router = LoRALinear(config.width, {"router": experts.count}, False, lora, dtypes)
-        self.routing = Routing(experts)
-        self.gate_up = ExpertLinear(config.width, dict.fromkeys(("gate", "up"), experts.width), experts, lora, dtypes)
-        self.down = ExpertLinear(experts.width, {"down": config.width}, experts, lora, dtypes, not config.norms_after)
+        self.mlp_norm = None if config.shared_norm else _norm_before("mlp", config, lora, dtypes)
+        only_added = not (config.norms_after or config.streams > 1 or config.layer_input_width or config.layer_scales)
+        self._add_mlp(config, self.config, lora, dtypes, only_added)
+        self.down_norm = _norm_after(config, dtypes)
+        self.layer_input = LayerInputBranch(config, lora, dtypes) if config.layer_input_width else None
+        if self.layer_input is not None:
+            self.reads[layer_input_name(index)] = (config.layer_input_width,)
+        self.layer_scale = frozen(1, dtype=dtypes.weights) if config.layer_scales else None
 
     def forward(
-        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, batch: Batch, cache: KVCache | None, last: bool
-    ) -> Tensor:
-        """(T, D) -> (T, D). The last block finishes only the picked tokens, as no block needs the others' keys."""
+        self,
+        x: Tensor,  # (T, D)
+        cos: Tensor | None,
+        sin: Tensor | None,
+        batch: Batch,
+        cache: Cache | None,
+        last: bool,  # The last block finishes only the picked tokens, as no block needs the others
+        *carried: Tensor,  # In the order of `reads`
+    ) -> Tensor | tuple[Tensor, ...]:
+        """The new residual stream, followed by the tensors of `writes` if there are any."""
         if cache is not None and cache.decoding:
-            q, k, v = cache.append(*self._heads(x, None), cos, sin)
+            projected = self._project_decoding(self.attention_norm(x), cos, sin, cache)
         else:
-            q, k, v = self.before_attention(x, cos, sin, batch.dropout_keys)
-            if cache is not None:
-                k, v = cache.extend(k, v)
-        attended = attention(q, k, v, batch, self.window, self.score_scale, self.score_cap).flatten(1)
+            projected = self.before_attention(x, cos, sin, batch.dropout_keys)
+        mixed, passed, written = self.mix(projected, carried, batch, cache)
         if last:
-            return self.after_attention(
-                gather_rows(x, batch.picked), gather_rows(attended, batch.picked), batch.picked_dropout_keys()
-            )
-        return self.after_attention(x, attended, batch.dropout_keys)
+            x, mixed, *picked = (gather_rows(tensor, batch.picked) for tensor in (x, mixed, *passed))
+            return self.after_attention(x, mixed, batch.picked_dropout_keys(), *picked)
+        y = self.after_attention(x, mixed, batch.dropout_keys, *passed)
+        return (y, *written) if written else y
 
     def before_attention(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
     ) -> tuple[Tensor, ...]:
-        q, k, v = self._heads(x, dropout_keys)
-        if cos is not None:
-            q, k = self.rotation(q, cos, sin), self.rotation(k, cos, sin)
-        # As a view, one of them would keep all that the matmul made alive until the backward pass.
-        return q.contiguous(), k.contiguous(), v.contiguous()
+        return self._project(self.attention_norm(x), cos, sin, dropout_keys)
 
-    def _heads(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = self.qkv(self.attention_norm(x), dropout_keys)
-        q, k, v = qkv.unflatten(1, (self._groups, -1)).split(self._group_rows, 2)
-        q = self.query_norm(q.flatten(1).unflatten(1, (-1, self._normed_sizes[0])))
-        k = self.key_norm(k.flatten(1).unflatten(1, (-1, self._normed_sizes[1])))
-        q, k, v = (part.flatten(1).unflatten(1, (-1, self.head_size)) for part in (q, k, v))
-        return q, k, v
+    def mix(self, projected: Sequence[Tensor], carried: Sequence[Tensor], batch: Batch, cache: Cache | None) -> Mixed:
+        """The only step in which tokens meet. On the meta device it saves what its kernels would."""
+        if self.layer_input is None:
+            return self._mix([*projected, *carried], batch, cache)
+        *shared, layer_input = carried
+        output, passed, written = self._mix([*projected, *shared], batch, cache)
+        return Mixed(output, (*passed, layer_input), written)
 
-    def after_attention(self, x: Tensor, attended: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        residual = x + self.projection_norm(self.projection(attended, dropout_keys))
-        normed = (self.mlp_norm or self.attention_norm)(x if self.parallel else residual)
-        return residual + self.down_norm(self._mlp(normed, dropout_keys))
+    def after_attention(self, x: Tensor, mixed: Tensor, dropout_keys: Tensor | None, *passed: Tensor) -> Tensor:
+        gates = passed if self.layer_input is None else passed[:-1]
+        y = self._add(x, self.projection_norm(self._output(mixed, dropout_keys, *gates)), self.attention_norm)
+        norm, inputs = self.mlp_norm or self.attention_norm, x if self.parallel else y
+        y = self._add(y, self.down_norm(self._mlp(norm(inputs), inputs, dropout_keys)), norm)
+        if self.layer_input is not None:
+            y = y + self.layer_input(y, passed[-1], dropout_keys)
+        return y if self.layer_scale is None else y * self.layer_scale.to(y.dtype)
 
-    def _mlp(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        if self.routing is None:
-            return self.down(self.activation(self.gate_up(x, dropout_keys)), dropout_keys)
-        tokens, places, bounds, routing_weights = self.routing(self.router(x, dropout_keys))
-        dropout_keys = None if dropout_keys is None else dropout_keys[tokens]
-        # The routing weights apply before `down`, so that the backward pass does not need its result.
-        hidden = self.activation(self.gate_up(permute(x, tokens, places), dropout_keys, bounds)) * routing_weights
-        return unpermute(self.down(hidden, dropout_keys, bounds), tokens, places)
+    def _add(self, x: Tensor, branch: Tensor, norm_before: nn.Module) -> Tensor:
+        if isinstance(norm_before, Streams):
+            return norm_before.add(x, branch)
+        return x.add(branch, alpha=self._branch_scale)
+
+    # What a mixer provides
+
+    @abstractmethod
+    def _add_mixer(self, config: GPTConfig, index: int, lora: LoRAConfig, dtypes: Dtypes) -> None:
+        """Make its layers, in the order of their use, and set the size of its cache."""
+
+    @abstractmethod
+    def new_cache(self, layout: CacheLayout) -> Cache | None: ...
+
+    @abstractmethod
+    def _project(
+        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """From the normed input to what `_mix` reads, token by token."""
+
+    def _project_decoding(self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cache: Any) -> tuple[Tensor, ...]:
+        return self._project(x, cos, sin, None)
+
+    @abstractmethod
+    def _mix(self, inputs: list[Tensor], batch: Batch, cache: Any) -> Mixed:
+        """Each token sees the earlier ones of its example, also those that lie in a shared prefix or in the cache."""
+
+    @abstractmethod
+    def _output(self, mixed: Tensor, dropout_keys: Tensor | None, *gates: Tensor) -> Tensor:
+        """Back to the model's width, token by token."""
 
 
-def _norm_before(config: GPTConfig, dtypes: Dtypes) -> nn.Module:
+def _norm_before(branch: str, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> nn.Module:
+    if config.streams > 1:
+        return Streams(branch, config, lora, dtypes)
     return Norm(config.width, config, dtypes) if config.norms_before else Cast(dtypes.weights)
 
 

@@ -2,19 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litlora.batch import Batch
+from litlora.errors import OptionError
 from litlora.model.block import Block
-from litlora.model.cache import KVCache
-from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.model.cache import Cache, CacheLayout
+from litlora.model.config import AttentionConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.head import Head
-from litlora.model.layers import Embedding, Norm, look_up
+from litlora.model.layer_inputs import LayerInputs, layer_input_name
+from litlora.model.layers import Embedding, Norm, look_up, rounded
 from litlora.model.lora import LoRALinear
+from litlora.model.mixers import new_block
 from litlora.model.rope import RotaryAngles
+from litlora.model.streams import Streams
 
 # What passes from block to block, each (T, ...): the "residual" stream, and whatever else later blocks read.
 Carry = dict[str, Tensor]
@@ -23,17 +28,23 @@ Carry = dict[str, Tensor]
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
         super().__init__()
+        _require_fit(config, lora, dtypes)
         self.config, self.lora, self.dtypes = config, lora, dtypes
         # A tied model has no embedding of its own, so there is no tie for loading or sharding to break.
         self.embedding = None if config.tied_head else Embedding(config.vocab_size, config.width, dtypes.weights)
-        # Rounded, as it is in Transformers: bfloat16 makes 55.5 of 55.43.
-        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=dtypes.residual, device="cpu").item()
+        self._embedding_scale = rounded(config.embedding_scale, dtypes.residual)
         self.positions = Embedding(config.context, config.width, dtypes.weights) if config.learned_positions else None
-        self.angles = nn.ModuleList(
-            RotaryAngles(rope, config.head_size) for rope in dict.fromkeys(config.ropes) if rope is not None
-        )
-        self.blocks = nn.ModuleList(Block(config, i, lora.of_block(i), dtypes) for i in range(config.layers))
-        self.norm = Norm(config.width, config, dtypes)
+        self.layer_inputs = LayerInputs(config, dtypes) if config.layer_input_width else None
+        tables = dict.fromkeys((mixer.rope, mixer.head_size) for mixer in config.attentions)
+        self.angles = nn.ModuleList(RotaryAngles(rope, size) for rope, size in tables if rope is not None)
+        blocks = [new_block(config, index, lora.of_block(index), dtypes) for index in range(config.layers)]
+        self.blocks = nn.ModuleList(blocks)
+        self._last_reader = {name: index for index, block in enumerate(blocks) for name in block.reads}
+        self.norm: Norm | Streams
+        if config.streams > 1:
+            self.norm = Streams("head", config, LoRAConfig(), dtypes, adds=False)
+        else:
+            self.norm = Norm(config.width, config, dtypes, kind=config.final_norm)
         exact = replace(dtypes, matmul="exact")
         self.head = Head(config.width, {"head": config.vocab_size}, config.head_bias, lora, exact)
         # Models with LayerNorm learn to give all of a token's logits a large offset in common.
@@ -42,8 +53,11 @@ class GPT(nn.Module):
         self.vocab_size = lora.vocab_size(config)
         if lora.every_weight:
             self.float().requires_grad_()
+            for block in blocks:
+                if block.layer_scale is not None:  # A buffer in Transformers
+                    block.layer_scale.requires_grad_(False)
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache] | None = None) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[Cache | None] | None = None) -> Tensor:
         """Of the picked tokens: their targets' log-probabilities (N,), or without targets their logits (N, V).
 
         While the head's weight trains, the log-probabilities come summed: see `Head`.
@@ -51,23 +65,31 @@ class GPT(nn.Module):
         return self.finish(self.run_blocks(self.embed(batch), batch, range(len(self.blocks)), caches), batch)
 
     def embed(self, batch: Batch) -> Carry:
-        return {"residual": self._embed(batch)}
+        x, streams = self._embed(batch), self.config.streams
+        layer_inputs = () if self.layer_inputs is None else self.layer_inputs(batch.tokens, x)
+        carry = {"residual": x if streams == 1 else x.repeat(1, streams)}
+        return carry | {layer_input_name(index): tensor for index, tensor in enumerate(layer_inputs)}
 
     def run_blocks(
-        self, carry: Carry, batch: Batch, indices: Iterable[int], caches: Sequence[KVCache] | None = None
+        self, carry: Carry, batch: Batch, indices: Iterable[int], caches: Sequence[Cache | None] | None = None
     ) -> Carry:
         """Reads no weight outside these blocks. After the model's last block, only the picked tokens are left."""
-        x = carry["residual"]
-        angles: dict[object, tuple[Tensor, Tensor]] = {t.rope: t(batch.positions, batch.lengths) for t in self.angles}
+        angles: dict[object, tuple[Tensor, Tensor]] = {t: t(batch.positions, batch.lengths) for t in self.angles}
+        carry = dict(carry)
         for index in indices:
+            block, x = self.block(index), carry.pop("residual")
             if index == self.lora.backward_from and torch.is_grad_enabled():
                 x.requires_grad_()  # So that this block shares the compiled code of those after it.
-            cos, sin = angles.get(self.config.ropes[index], (None, None))
-            x = self.blocks[index](x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1)
-        return {"residual": x}
+            cos, sin = angles.get(self.angles_of(index), (None, None))
+            carried = [carry.pop(name) if self._last_reader[name] == index else carry[name] for name in block.reads]
+            y = block(x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1, *carried)
+            carry |= zip(("residual", *block.writes), y if block.writes else (y,), strict=True)
+        return {"residual": carry.pop("residual"), **carry}
 
     def finish(self, carry: Carry, batch: Batch) -> Tensor:
         x = self.norm(carry["residual"])
+        if self.config.logit_scale != 1:  # The head is linear, and its input far smaller than its result.
+            x = x * self.config.logit_scale
         trained = () if self.tokens is None else (self.tokens.ids, self.tokens.head_rows, self.vocab_size)
         return self.head(x, batch.picked_dropout_keys(), batch.targets, self.config.logit_cap, *trained)
 
@@ -79,12 +101,60 @@ class GPT(nn.Module):
         x = x.to(self.dtypes.residual)
         if self.tokens is not None:
             x = self.tokens(batch.tokens, x)
+        if self.config.embedding_norm:
+            x = F.rms_norm(x, x.shape[1:], None, self.config.norm_eps)
         if self._embedding_scale != 1:
             x = x * self._embedding_scale
         return x if self.positions is None else x + self.positions(batch.positions).to(x.dtype)
 
+    def embed_parameters(self) -> list[nn.Parameter]:
+        """What `embed` reads."""
+        modules = [module for module in (self.embedding, self.positions, self.layer_inputs) if module is not None]
+        tied = [self.head.weight] if self.embedding is None else []
+        rows = [] if self.tokens is None else [self.tokens.inputs]
+        return [*tied, *(parameter for module in modules for parameter in module.parameters()), *rows]
+
+    def finish_parameters(self) -> list[nn.Parameter]:
+        """What `finish` reads."""
+        rows = [] if self.tokens is None else [self.tokens.head_rows]
+        return [*self.norm.parameters(), *self.head.parameters(), *rows]
+
+    def carry_shapes(self, index: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """One token's shape, and the dtype, of each tensor of the carry that enters this block."""
+        later = [self.block(i) for i in range(index, len(self.blocks))]
+        unwritten = {name for block in later for name in block.writes}
+        shapes = {name: shape for block in later for name, shape in block.reads.items() if name not in unwritten}
+        residual = {"residual": ((self.config.residual_width,), self.dtypes.residual)}
+        return {**residual, **{name: (shape, self.dtypes.weights) for name, shape in shapes.items()}}
+
+    def block(self, index: int) -> Block:
+        return cast(Block, self.blocks[index])
+
+    def angles_of(self, index: int) -> RotaryAngles | None:
+        mixer = self.config.blocks[index].mixer
+        wanted = (mixer.rope, mixer.head_size) if isinstance(mixer, AttentionConfig) else None
+        return next((cast(RotaryAngles, t) for t in self.angles if (t.rope, t.head_size) == wanted), None)
+
+    def new_caches(self, layout: CacheLayout) -> list[Cache | None]:
+        return [self.block(index).new_cache(layout) for index in range(len(self.blocks))]
+
     def adapted_layers(self) -> dict[str, LoRALinear]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, LoRALinear) and layer.adapted}
+
+
+def _require_fit(config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
+    if config.overflows_float16 and dtypes.residual == torch.float16:
+        raise OptionError(
+            "This model's residual stream overflows float16, so precision 16-true would ruin it. "
+            "Use bf16-true, or 16-mixed on a card that lacks bfloat16."
+        )
+    if lora.tokens and config.embedding_norm:
+        raise OptionError("PEFT would apply trained tokens without this model's embedding norm. Drop new_tokens.")
+    if config.layer_input_width and max(lora.tokens, default=0) >= config.layer_input_rows:
+        raise OptionError(
+            f"new_tokens outgrow the {config.layer_input_rows:,} rows of this model's per-layer embeddings, which a "
+            "PEFT adapter can't lengthen. Name tokens that its vocabulary has, such as the unused ones."
+        )
 
 
 class TrainedTokens(nn.Module):
@@ -102,7 +172,7 @@ class TrainedTokens(nn.Module):
         self.outputs = None if config.tied_head else nn.Parameter(torch.empty_like(self.inputs))
 
     @property
-    def head_rows(self) -> Tensor:
+    def head_rows(self) -> nn.Parameter:
         return self.inputs if self.outputs is None else self.outputs
 
     def forward(self, tokens: Tensor, embedded: Tensor) -> Tensor:  # (T,), (T, D) -> (T, D)

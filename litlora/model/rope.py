@@ -29,6 +29,7 @@ class RopeConfig:
     mscale_all_dim: float | None = None
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+    llama_4_scaling_beta: float = 0.0  # Queries grow with the logarithm of their position, past the original context
 
 
 def _blend(plain: Tensor, rope: RopeConfig, stretched_share: Tensor) -> Tensor:
@@ -79,13 +80,18 @@ def _amplitude(rope: RopeConfig) -> float:
     return 1 + 0.1 * growth
 
 
+def query_growth(rope: RopeConfig, positions: Tensor) -> Tensor:  # (T,) -> (T, 1, 1)
+    contexts = positions // rope.original_max_position_embeddings
+    return (1 + rope.llama_4_scaling_beta * contexts.log1p())[:, None, None]
+
+
 class RotaryAngles(nn.Module):
     frequencies: Tensor
     long_frequencies: Tensor
 
     def __init__(self, rope: RopeConfig, head_size: int) -> None:
         super().__init__()
-        self.rope, self.amplitude = rope, _amplitude(rope)
+        self.rope, self.head_size, self.amplitude = rope, head_size, _amplitude(rope)
         self.rotary_dim = head_size if rope.kind == "proportional" else int(head_size * rope.partial_rotary_factor)
         with torch.device("cpu"):  # No file holds these, so they need real values even in a model on the meta device.
             plain = 1.0 / rope.rope_theta ** (torch.arange(0, self.rotary_dim, 2) / self.rotary_dim)
