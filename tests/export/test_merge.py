@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import litlora
 from litlora.cli import main
-from litlora.export import merge, staging
+from litlora.export import staging
 from litlora.export.changes import Changes
 from litlora.export.merge import round_stochastically
 from litlora.families import FAMILIES
@@ -26,7 +26,7 @@ NEW_TOKENS = ["river", "stone", "north", "sun", "Say it", "again", ": "]  # Two 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(merge, "READ_ELEMENTS", 500)
+    monkeypatch.setattr(write, "READ_ELEMENTS", 500)
 
 
 @pytest.fixture
