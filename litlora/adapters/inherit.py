@@ -22,6 +22,7 @@ from litlora.runs.folder import RECIPE_FILE
 from litlora.runs.initial import find_earlier_start
 
 _PROMPT_FORMAT = ("prompt_style", "chat_template", "template_kwargs")
+_ASKED_WITH = ("system_prompt", "prompt_template")
 
 
 def parse_run_options(
@@ -51,6 +52,10 @@ def parse_run_options(
     if marker and "data.response_marker" not in named and options.data.mask_prompt:  # Or the prompts would be trained.
         options = replace(options, data=replace(options.data, response_marker=marker))
         inherited["data.response_marker"] = repr(marker)
+    for name in _ASKED_WITH:
+        if (text := trained.get(f"data.{name}")) and f"data.{name}" not in named:
+            options = replace(options, data=replace(options.data, **{name: text}))
+            inherited[f"data.{name}"] = f"{text!r:.80}"
     with unfailing_output():
         for name, value in inherited.items() if earlier is None else ():
             print(f"Using --{name} {value}, as the initial adapter was trained with it.", file=sys.stderr)
@@ -79,7 +84,7 @@ def _trained_format(options: FinetuneOptions) -> dict[str, Any]:
     checkpoint, recipe = Checkpoint.open(options.checkpoint_dir, options.access_token), _recipe(adapter.folder)
     style = recipe.get("data.prompt_style")
     trained = {"quantize": recipe.get("quantize") if checkpoint.scheme is None else None, "data.prompt_style": style}
-    trained["data.response_marker"] = recipe.get("data.response_marker")
+    trained |= {f"data.{name}": recipe.get(f"data.{name}") for name in ("response_marker", *_ASKED_WITH)}
     # The adapter's own copy has `template_kwargs` written in, and is there when the file that its run named is gone.
     if style not in ("alpaca", "plain") and _has_custom_template(adapter.folder, checkpoint):
         trained["data.chat_template"] = str(adapter.folder / TEMPLATE_FILE)

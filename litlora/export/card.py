@@ -1,5 +1,5 @@
 """The model card and the public recipe. They hold a run's numbers and switches, and no path or text of the user's
-except the prompt format.
+except the prompt format and a classifier's labels.
 """
 
 import re
@@ -18,6 +18,7 @@ from litlora.runs.folder import FINAL, RECIPE_FILE, SUMMARY_FILE
 Kind = Literal["adapter", "merged", "gguf", "full"]
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
 _PUBLIC_TEXTS = ("method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style", "response_marker")
+_PUBLIC_TEXTS += ("system_prompt", "prompt_template", "labels")  # The adapter can't be asked properly without them.
 _SHOWN = re.compile(
     r"lora_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
@@ -48,6 +49,8 @@ def public_recipe(folder: Path) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise CheckpointError(f"Can't read {path} as a recipe. Fix or remove it.")
     recipe.pop("access_token", None)
+    if isinstance(data := recipe.get("data"), dict):
+        data.pop("weights", None)  # They mean nothing without the paths.
     return _public(recipe)
 
 
