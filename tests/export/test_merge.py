@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import litlora
+from litlora.checkpoint import write
 from litlora.cli import main
 from litlora.export import staging
 from litlora.export.changes import Changes
