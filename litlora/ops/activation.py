@@ -14,20 +14,29 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
+# Of `clamped_swiglu`, gpt-oss's gated activation: the largest input, and the slope inside its sigmoid
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 
 
-def gated_activation_reference(x: Tensor, kind: str) -> Tensor:  # (T, 2 * width) -> (T, width)
-    gate, up = x.chunk(2, -1)
-    return ACTIVATIONS[kind](gate) * up
+def gated_activation_reference(
+    x: Tensor,  # (T, 2 * width)
+    kind: str,
+    interleaved: bool = False,  # The gate is the even columns, and not the first half
+) -> Tensor:  # (T, width)
+    gate, up = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
+    if kind != "clamped_swiglu":
+        return ACTIVATIONS[kind](gate) * up
+    gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    return F.silu(gate * SWIGLU_SLOPE) * ((up + 1) / SWIGLU_SLOPE)
 
 
-def gated_activation(x: Tensor, kind: str) -> Tensor:
+def gated_activation(x: Tensor, kind: str, interleaved: bool = False) -> Tensor:
     """One Triton kernel where no gradient is needed. Under torch.compile, Inductor fuses the reference."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not uses("decode", x.device):
-        return gated_activation_reference(x, kind)
+        return gated_activation_reference(x, kind, interleaved)
     from litlora.ops.triton import decode
 
-    return decode.gated_activation(x, kind)
+    return decode.gated_activation(x, kind, interleaved)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:

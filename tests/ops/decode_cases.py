@@ -13,6 +13,7 @@ from tests.quant.cases import random_packed
 HEADS = [(4, 2, 16, 8), (3, 1, 20, 3), (2, 2, 8, 0)]
 # Query heads, key-value heads, head size, window and soft cap
 ATTENTIONS = [(4, 2, 16, None, None), (17, 1, 20, 70, None), (2, 2, 8, 5, 1.5)]
+GATES = [*((kind, False) for kind in activation.ACTIVATIONS), ("clamped_swiglu", True)]  # And whether interleaved
 
 
 def assert_close(ours, expected):
@@ -49,9 +50,9 @@ def check_attention(heads, groups, size, window, cap, dtype, device):
     assert_close(decode_triton.decode_attention(*on_device, window, 0.4, cap), expected)
 
 
-def check_activation(kind, dtype, device):
+def check_activation(gate, dtype, device):
     x = (3 * torch.randn(3, 2 * 1100)).to(device, dtype)
-    assert_close(decode_triton.gated_activation(x, kind), activation.gated_activation_reference(x.double(), kind))
+    assert_close(decode_triton.gated_activation(x, *gate), activation.gated_activation_reference(x.double(), *gate))
 
 
 if __name__ == "__main__":  # With TRITON_INTERPRET=1, which has no bfloat16
@@ -67,5 +68,5 @@ if __name__ == "__main__":  # With TRITON_INTERPRET=1, which has no bfloat16
     for dtype in (torch.float32, torch.float16):
         for sizes in HEADS:
             check_rotate_and_cache(*sizes, dtype, "cpu")
-        for kind in activation.ACTIVATIONS:
-            check_activation(kind, dtype, "cpu")
+        for gate in GATES:
+            check_activation(gate, dtype, "cpu")

@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from litlora.batch import Batch, Piece
-from litlora.ops import activation, quantised_matmul
+from litlora.ops import quantised_matmul
 from litlora.ops.attention import decode_attention_reference
 from litlora.quant.quantise import chosen_format
 from tests.ops.test_kernels import compile_for  # noqa: F401
@@ -40,10 +40,12 @@ def test_the_kernels_compile(compile_for, capability):  # noqa: F811
             assert ("mma.sync" in kernels[-1].asm["ptx"]) == tensor_cores
     q, angles, cache = torch.empty(1, 32, 128, dtype=dtype), torch.empty(1, 1, 64), torch.empty(1, 8, 4, 128).to(dtype)
     cases.decode_triton.rotate_and_cache(q, q[:, :8], q[:, :8], angles, angles, cache, cache, torch.tensor([0]))
-    for kind in activation.ACTIVATIONS:
-        cases.decode_triton.gated_activation(q[0], kind)
+    for gate in cases.GATES:
+        cases.decode_triton.gated_activation(q[0], *gate)
     assert max(kernel.metadata.shared for kernel in kernels) <= 48 * 1024
-    for heads, size, cap in ((4, 128, None), (2, 256, 50.0), (71, 64, None)) if capability >= 80 else ():
+    for heads, size, cap in (
+        ((4, 128, None), (2, 256, 50.0), (71, 64, None), (8, 512, None)) if capability >= 80 else ()
+    ):
         q, cache = torch.empty(1, heads, size, dtype=dtype), torch.empty(1, 1, 256, size, dtype=dtype)
         cases.decode_triton.decode_attention(q, cache, cache, Batch.of_pieces([Piece([0], 3, 4)]), None, 0.1, cap)
         assert kernels[-1].metadata.shared <= 99 * 1024
@@ -55,8 +57,8 @@ def test_the_kernels_between_the_matmuls_equal_their_references(dtype):
     torch.manual_seed(0)
     for sizes in cases.HEADS:
         cases.check_rotate_and_cache(*sizes, dtype, "cuda")
-    for kind in activation.ACTIVATIONS:
-        cases.check_activation(kind, dtype, "cuda")
+    for gate in cases.GATES:
+        cases.check_activation(gate, dtype, "cuda")
     for sizes in cases.ATTENTIONS if dtype.itemsize == 2 and torch.cuda.get_device_capability()[0] >= 8 else ():
         cases.check_attention(*sizes, dtype, "cuda")
 

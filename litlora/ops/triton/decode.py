@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from litlora.batch import Batch
+from litlora.ops.activation import SWIGLU_LIMIT, SWIGLU_SLOPE
 from litlora.ops.triton.softmax import tanh
 
 _COLUMNS = 1024
+_LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 _KEY_TILE = 2**13  # Elements. Two tiles each of keys and values fit the 99 KiB of shared memory that every card has.
 
 
@@ -114,12 +116,16 @@ def decode_attention(
 
 @triton.jit
 def gated_activation_kernel(
-    x: tl.tensor, y: tl.tensor, width: tl.tensor, KIND: tl.constexpr, COLUMNS: tl.constexpr
+    x: tl.tensor, y: tl.tensor, width: tl.tensor, KIND: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     first, column = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    gate = tl.load(x + 2 * first + column, column < width, 0.0).to(tl.float32)
-    up = tl.load(x + 2 * first + width + column, column < width, 0.0)
-    if KIND == "silu":
+    gates = x + 2 * first + column * (2 if INTERLEAVED else 1)
+    gate = tl.load(gates, column < width, 0.0).to(tl.float32)
+    up = tl.load(gates + (1 if INTERLEAVED else width), column < width, 0.0)
+    if KIND == "clamped_swiglu":
+        gate, up = tl.minimum(gate, _LIMIT), (tl.clamp(up.to(tl.float32), -_LIMIT, _LIMIT) + 1).to(up.dtype)
+        share = tl.sigmoid(_SLOPE * gate)
+    elif KIND == "silu":
         share = tl.sigmoid(gate)
     elif KIND == "gelu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.5**0.5)
@@ -131,8 +137,8 @@ def gated_activation_kernel(
     tl.store(y + first + column, product.to(up.dtype), column < width)
 
 
-def gated_activation(x: Tensor, kind: str) -> Tensor:
+def gated_activation(x: Tensor, kind: str, interleaved: bool = False) -> Tensor:
     y = x.new_empty(len(x), x.shape[1] // 2)
     grid = len(y), triton.cdiv(y.shape[1], _COLUMNS)
-    gated_activation_kernel[grid](x.contiguous(), y, y.shape[1], kind, _COLUMNS, enable_fp_fusion=False)
+    gated_activation_kernel[grid](x.contiguous(), y, y.shape[1], kind, interleaved, _COLUMNS, enable_fp_fusion=False)
     return y
