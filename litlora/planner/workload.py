@@ -12,6 +12,7 @@ from litlora.data.batches import (
     Shape,
     choose_shapes,
     count_steps,
+    count_tokens,
     global_batches,
     shape_of,
 )
@@ -38,8 +39,7 @@ class Workload:
     @property
     def tokens(self) -> float:
         """Of the whole run."""
-        rows = min(self.options.train.global_batch_size, self.train.row_count)
-        return count_steps(self.train, self.options.train) * rows * len(self.train.tokens) / self.train.row_count
+        return count_tokens(self.train, self.options.train)
 
     def packing(self, max_tokens: int) -> Packing:
         return Packing(max_tokens, self.options.train.micro_batch_size, self.share_prefixes)
