@@ -36,7 +36,7 @@ def ours(llm: LLM, prompts: torch.Tensor, count: int) -> None:
     """All that `generate` does for each token, decoding the text included."""
     endless = replace(llm.tokenizer, stop_ids=frozenset())
     requests = [GenerationRequest(Prompt(prompt), count) for prompt in prompts.tolist()]
-    assert all(a.tokens == count for a in AnswerBatch(llm.cached(), endless, requests, SamplingOptions()).finished())
+    assert all(a.tokens == count for a in AnswerBatch(llm.engine(), endless, requests, SamplingOptions()).finished())
 
 
 def theirs(model: torch.nn.Module, prompts: torch.Tensor, count: int) -> None:

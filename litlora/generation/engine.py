@@ -1,230 +1,301 @@
-"""Generating with a KV cache: prefill the prompts, then decode one token for each of them at a time.
+"""Generating with continuous batching: requests join and leave at any token.
 
-On a GPU, a decoding step is replayed as a CUDA graph. Run eagerly, it mostly waits for Python to launch its kernels.
+Each adapter has its own slots, since keys can't be shared between adapters, and its own forward pass in a step.
 """
 
-import functools
+import contextlib
 import math
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from litlora.batch import Batch, Piece
-from litlora.model.cache import CacheLayout, KVCache
+from litlora.generation.graphs import can_graph
+from litlora.generation.sampling import AnswerText, LogProbs, Sampler, log_probs_of, not_finite, sample
+from litlora.generation.slots import Slot, Slots
+from litlora.model.adapted import Model
 from litlora.model.config import GPTConfig
-from litlora.model.fast_paths import failure_reason
-from litlora.model.gpt import GPT
-from litlora.model.graphs import CudaGraphs
-from litlora.model.rope import RopeConfig
-from litlora.ops.kernels import uses
+from litlora.options.inference import SamplingOptions
 
 FORWARD_TOKENS = 2048  # In one forward pass. Longer prompts are prefilled in chunks, which bounds the activations.
-_CAPACITY_STEP = 256  # The KV cache's length is a multiple of it.
-_USUAL_ANSWER = 512  # The KV cache starts with room for at most this many new tokens, and grows when needed.
-_CHECKED_STEPS = 2  # The second has other inputs than the capture had, so it shows a value that was frozen into it.
-_TOLERANCE = 0.02  # Of a replay's logits, relative to the norm of the eager ones
+MAX_BATCH_SIZE = 64
+_CAPACITY_STEP = 256  # A slot's length is a multiple of it.
+_USUAL_ANSWER = 512  # A request waits until there is room for this many new tokens. Its slot grows if it needs more.
 
-_failed: weakref.WeakSet[GPT] = weakref.WeakSet()  # Models whose graph failed. None is tried or reported again
-
-Choose = Callable[[Tensor], list[int]]  # From (B, V) logits to a token for each row
-Wanted = Callable[[int], bool]  # Is more of this row's answer wanted?
+Shape = tuple[int, int]  # Slots, and the tokens in each
 
 
 def max_length(config: GPTConfig) -> int:
     """The most tokens in a sequence. Dynamic RoPE exists to go past the length that was trained."""
-    return int(config.context * max([1, *(rope.factor for rope in _ropes(config) if rope.kind == "dynamic")]))
+    return int(config.context * max([1, *(rope.factor for rope in config.ropes if rope and rope.kind == "dynamic")]))
 
 
-class CachedModel:
-    """A model and its KV cache, which has one row for each sequence."""
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    options: SamplingOptions
+    stop_ids: Collection[int] = ()
+    number: int = 0  # With the seed, it gives each request its own random stream
+    log_probs: int | None = None  # Keep each token's log-probability, and those of this many likeliest tokens
+    model: Model | None = None  # The engine's decoder with another adapter
+    text: AnswerText | None = None  # Is given each token, and ends the answer at a stop text
 
-    def __init__(self, model: GPT) -> None:
-        self.model, self.device = model, model.norm.weight.device
-        self._varying_ropes = [rope for rope in _ropes(model.config) if rope.kind in ("dynamic", "longrope")]
-        self.clear()
 
-    def clear(self, rows: int = 0) -> None:
-        self._cache_layout = CacheLayout(rows)
-        self._caches = [KVCache(self._cache_layout) for _ in self.model.blocks]
-        self._held: list[list[int]] = [[] for _ in range(rows)]  # The tokens whose keys are in each row
+class Generation:
+    """A request's answer so far."""
 
-    @torch.no_grad()
-    def prefill(self, prompts: Sequence[Sequence[int]], new_tokens: int = 0) -> Tensor:
-        """The (B, V) logits after the prompts. A prefix that a row holds already is not computed again.
+    def __init__(self, request: Request, model: Model) -> None:
+        self.request, self.model = request, model
+        self.tokens: list[int] = []  # With the stop token, if one ended it
+        self.log_probs: list[LogProbs] = []
+        self.finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
+        self.error: Exception | None = None
+        self.limit = min(request.options.max_new_tokens, max_length(model.config) - len(request.prompt))
+        self.sampler = Sampler(request.options, request.prompt, request.number)
+        self.suspect = False  # It was running when a step failed, and has had no token since
 
-        The KV cache is made large enough for `new_tokens` more.
+    def room(self, new_tokens: int) -> int:
+        """The capacity that its slot needs for this many more tokens."""
+        tokens = len(self.request.prompt) + min(len(self.tokens) + new_tokens, self.limit)
+        return math.ceil(tokens / _CAPACITY_STEP) * _CAPACITY_STEP
+
+
+class Engine:
+    """An answer does not depend on the other requests, beyond rounding. One thread at a time may use an engine.
+
+    It reuses what it has cached, so a model that trains needs a new engine after each optimizer step.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        batch_size: int | None = None,
+        cached_tokens: float = math.inf,
+        state_tokens: int = 0,
+        may_graph: bool = False,
+        say: Callable[[str], None] = print,
+        agree: Callable[[list[int]], list[int]] | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """Args:
+        batch_size: The most requests that run at once. The others wait, in order.
+        cached_tokens: Bounds all slots together, except for a request that runs alone. If they outgrow it, the
+            newest request is preempted, and is prefilled again later.
+        state_tokens: What a slot's recurrent state counts for in that.
+        may_graph: Use CUDA graphs, which need all weights on one device. If they fail, `say` is told why.
+        agree: Where several ranks run one model, gives each the same tokens in place of those that it sampled.
+            All ranks must then make the same calls.
         """
-        if len(prompts) != self._cache_layout.slots:
-            self.clear(len(prompts))
-        self._reserve(max(map(len, prompts)) + new_tokens)
-        micro_batches: list[list[tuple[int, Piece]]] = []
-        free = 0
-        for row, prompt in enumerate(prompts):
-            del self._held[row][self._reusable(self._held[row], prompt) :]
-            for past in range(len(self._held[row]), len(prompt), FORWARD_TOKENS):
-                piece = Piece(prompt[past : past + FORWARD_TOKENS], past, len(prompt))
-                if len(piece.tokens) > free:
-                    micro_batches.append([])
-                    free = FORWARD_TOKENS
-                micro_batches[-1].append((row, piece))
-                free -= len(piece.tokens)
-        logits: dict[int, Tensor] = {}
-        for rows, pieces in (zip(*pairs, strict=True) for pairs in micro_batches):
-            logits.update(zip(rows, self._run(Batch.of_pieces(pieces).to(self.device), rows), strict=True))
-        self._held = [list(prompt) for prompt in prompts]
-        return torch.stack(list(logits.values()))
+        self.model, self.device = model, device or model.norm.weight.device
+        self.batch_size, self._cached_tokens, self._state_tokens = (
+            batch_size or MAX_BATCH_SIZE,
+            cached_tokens,
+            state_tokens,
+        )
+        self._say, self._agree = say if may_graph and can_graph(model, self.device) else None, agree
+        self._waiting: deque[Generation] = deque()
+        self._running: dict[Slot, Generation] = {}  # From the oldest
+        self._slots: dict[Model, Slots] = {}
 
-    @torch.no_grad()
-    def decode(self, tokens: Sequence[int | None]) -> Tensor:
-        """The (B, V) logits after one more token in each row. None empties a row, whose logits then mean nothing."""
-        self._held = [[] if token is None else held for token, held in zip(tokens, self._held, strict=True)]
-        pieces = [Piece([token or 0], len(held), len(held) + 1) for token, held in zip(tokens, self._held, strict=True)]
-        switches = {rope.original_max_position_embeddings for rope in self._varying_ropes if rope.kind == "longrope"}
-        # Past its switch, LongRoPE rotates the earlier keys differently too.
-        if any(piece.past in switches for piece in pieces):
-            return self.prefill([[*held, *piece.tokens] for held, piece in zip(self._held, pieces, strict=True)])
-        batch = Batch.of_pieces(pieces)
-        if batch.longest > self._cache_layout.capacity:
-            self._reserve(2 * self._cache_layout.capacity)
-        if self.device.type != "cpu":  # A GPU's kernels and graphs are made anew for each shape.
-            batch = replace(batch, longest=self._cache_layout.capacity)
-        logits = self._decode(batch)
-        for held, piece in zip(self._held, pieces, strict=True):
-            held += piece.tokens
-        return logits
+    @property
+    def unfinished(self) -> int:
+        return len(self._waiting) + len(self._running)
 
-    def _decode(self, batch: Batch) -> Tensor:
-        return self._run(batch.to(self.device))
+    def add(self, request: Request) -> Generation:
+        """Its answer ends with a stop token or text, at its limit or at the context's."""
+        generation = Generation(request, request.model or self.model)
+        if not len(request.prompt) or not 0 <= min(request.prompt) <= max(request.prompt) < generation.model.vocab_size:
+            raise ValueError("A prompt needs at least one token, and only those of the model's vocabulary.")
+        if generation.limit > 0:
+            self._waiting.append(generation)
+        else:
+            generation.finish_reason = "length"
+        return generation
 
-    def _run(self, batch: Batch, rows: Sequence[int] | None = None) -> Tensor:
-        self._cache_layout.batch, self._cache_layout.prefilled = batch, rows
-        return self.model(batch, self._caches)
+    def cancel(self, generation: Generation) -> None:
+        """Free its slot or its place in the queue, unless it has finished."""
+        if generation.finish_reason is None:
+            self._finish(generation, "cancelled")
 
-    def _reserve(self, tokens: int) -> None:
-        wanted = math.ceil(min(tokens, max_length(self.model.config)) / _CAPACITY_STEP) * _CAPACITY_STEP
-        if wanted > self._cache_layout.capacity:
-            self._cache_layout.capacity = wanted
-            for cache in self._caches:
-                cache.resize()
+    def step(self) -> None:
+        """Admit what fits, prefill about `FORWARD_TOKENS`, and give each request whose prompt is read a token.
 
-    def _reusable(self, held: list[int], prompt: Sequence[int]) -> int:
-        """Keys depend on their sequence's length once that is past the length that a RoPE was trained with."""
-        for rope in self._varying_ropes:
-            are_long = [len(tokens) > rope.original_max_position_embeddings for tokens in (held, prompt)]
-            if any(are_long) and not (all(are_long) and rope.kind == "longrope"):
-                return 0
-        most = min(len(held), len(prompt) - 1)  # The last token is always computed, for its logits.
-        return next((index for index in range(most) if held[index] != prompt[index]), most)
-
-
-class GraphedModel(CachedModel):
-    """Decodes through a CUDA graph. A step can safely be repeated, so the first ones also run eagerly, as a check."""
-
-    _logits: Tensor  # Where a replay leaves its result
-
-    def __init__(self, model: GPT, say: Callable[[str], None]) -> None:
-        super().__init__(model)
-        self._say = say
-
-    def clear(self, rows: int = 0) -> None:
-        super().clear(rows)
-        self._graph: CudaGraphs | None = None
-        self._capacity = self._checked = 0
-
-    def _decode(self, batch: Batch) -> Tensor:
-        if self.model in _failed or self.model.norm.weight.is_meta:  # After `unload`, a replay would read freed memory.
-            return super()._decode(batch)
-        batch = replace(batch, longest=self._cache_layout.capacity)
-        if self._graph is None or self._capacity != batch.longest:  # A KV cache that has grown is in new memory.
-            # In a reference cycle, the KV cache and the graph would stay on the GPU until garbage collection.
-            record = functools.partial(GraphedModel._record, weakref.proxy(self))
-            self._graph, self._capacity, self._checked = CudaGraphs(record, self.device), batch.longest, 0
-        if self._checked == _CHECKED_STEPS:
-            self._graph(batch)
-            return self._logits
-        expected = super()._decode(batch)  # Also allocates the KV cache and loads the kernels, which a capture can't.
-        failure = self._check(self._graph, batch, expected)
-        if failure is None:
-            self._checked += 1
-            return expected
-        self._say(f"Generating without CUDA graphs, because {failure}.")
-        _failed.add(self.model)
-        self._graph = None
-        return super()._decode(batch)  # Again, as the replay may have written wrong keys.
-
-    def _check(self, graph: CudaGraphs, batch: Batch, expected: Tensor) -> str | None:
-        if not self._checked:
-            self._logits = torch.empty_like(expected)
-        self._logits.fill_(torch.nan)
+        If it raises, the engine can go on: the requests that were running start again one by one, and the one that
+        fails again ends with that error.
+        """
         try:
-            graph(batch)
-        except RuntimeError as error:  # Among others, from too little memory for the graph's pool
-            return failure_reason(error.__context__ or error)  # The end of a broken capture raises an error of its own.
-        drift = (self._logits.float() - expected).norm() / expected.float().norm()
-        if drift <= _TOLERANCE or not expected.isfinite().all():  # A model that has diverged is not the graph's fault.
-            return None
-        return f"a replay's logits differed from the eager ones by {float(drift):.1%}"
+            self._schedule()
+            for slots in list(self._slots.values()):
+                prefilled = 0
+                while prefilled < FORWARD_TOKENS:
+                    count, complete, logits = slots.prefill(FORWARD_TOKENS)
+                    self._advance(slots, complete, logits)
+                    prefilled += count or FORWARD_TOKENS
+                self._advance(slots, *slots.decode())
+        except BaseException as error:
+            self._recover(error)
+            raise
 
-    def _record(self, batch: Batch) -> None:
-        with torch.compiler.set_stance("force_eager"):  # A capture would otherwise take what training has compiled.
-            self._logits.copy_(self._run(replace(batch, masks={})))
+    def run(self, generations: Sequence[Generation]) -> Iterator[Generation]:
+        """Step until each has finished, and yield them in order. Leaving early cancels the rest."""
+        with self.cancelling(generations):
+            for generation in generations:
+                while generation.finish_reason is None:
+                    self.step()
+                if generation.error is not None:
+                    raise generation.error
+                yield generation
+
+    @contextlib.contextmanager
+    def cancelling(self, generations: Iterable[Generation]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for generation in generations:
+                self.cancel(generation)
+
+    def _advance(self, slots: Slots, ready: Sequence[Slot], logits: Tensor | None) -> None:
+        if not ready or logits is None:
+            return
+        rows = []
+        for row, slot in enumerate(ready):
+            generation = self._running[slot]
+            if (read := len(slot.tokens) - len(generation.request.prompt)) < len(generation.tokens):
+                slots.push(slot, generation.tokens[read])  # See `_admit`.
+            else:
+                rows.append(row)
+        if len(rows) < len(ready):
+            ready, logits = [ready[row] for row in rows], logits[rows]
+        generations = [self._running[slot] for slot in ready]
+        tokens = sample(logits, [generation.sampler for generation in generations])
+        tokens = self._agree(tokens) if self._agree else tokens
+        log_probs = log_probs_of(logits, tokens, [generation.request.log_probs for generation in generations])
+        for row, (slot, generation, token) in enumerate(zip(ready, generations, tokens, strict=True)):
+            if token < 0:
+                self._finish(generation, "error", not_finite())
+                continue
+            request, generation.suspect = generation.request, False
+            generation.tokens.append(token)
+            generation.sampler.accept(token)
+            if row in log_probs:
+                generation.log_probs.append(log_probs[row])
+            if request.text is not None:
+                request.text.add(token)
+            if token in request.stop_ids or (request.text is not None and request.text.stopped):
+                self._finish(generation, "stop")
+            elif len(generation.tokens) == generation.limit:
+                self._finish(generation, "length")
+            else:
+                slots.push(slot, token)
+
+    def _finish(
+        self,
+        generation: Generation,
+        reason: Literal["stop", "length", "cancelled", "error"],
+        error: Exception | None = None,
+    ) -> None:
+        if slot := next((slot for slot, each in self._running.items() if each is generation), None):
+            self._slots[self._running.pop(slot).model].close(slot, spoilt=error is not None)
+        else:
+            self._waiting.remove(generation)
+        if (text := generation.request.text) is not None:
+            text.finish()
+            reason = "stop" if text.stopped and reason == "length" else reason
+        generation.sampler.release()
+        generation.finish_reason, generation.error = reason, error
+
+    def _recover(self, error: BaseException) -> None:
+        """The caches may be half written, so none is kept."""
+        running = list(self._running.values())
+        self._waiting.extendleft(reversed(running))
+        self._running, self._slots = {}, {}
+        if isinstance(error, Exception):
+            for generation in [each for each in running if each.suspect or len(running) == 1]:
+                self._finish(generation, "error", error)
+            for generation in running:
+                generation.suspect = True
+
+    # Which requests run, and in how much memory
+
+    def _schedule(self) -> None:
+        while len(self._running) > 1 and not self._fit(self._shapes(self._running.values(), 2).values()):
+            slot, newest = self._running.popitem()
+            self._slots[newest.model].close(slot)
+            self._waiting.appendleft(newest)
+        batch = list(self._running.values())
+        while self._waiting and len(batch) < self.batch_size:
+            larger = [*batch, self._waiting[0]]
+            fits = self._fit(self._shapes(larger, _USUAL_ANSWER).values())
+            if batch and (not fits or any(each.suspect for each in batch)):
+                break
+            batch.append(self._waiting.popleft())
+        admitted = batch[len(self._running) :]
+        try:
+            self._resize(batch)
+            self._admit(admitted)
+        except BaseException:
+            self._running = {Slot(): generation for generation in batch}  # For `_recover`
+            raise
+
+    def _admit(self, admitted: Sequence[Generation]) -> None:
+        for model, slots in self._slots.items():
+            own = [each for each in admitted if each.model is model]
+            # Dynamic RoPE rotates each new key for the length at that time, so a preempted answer is decoded again.
+            prompts = [[*each.request.prompt, *(() if slots.is_dynamic else each.tokens)] for each in own]
+            self._running.update(zip(slots.open(prompts), own, strict=True))
+
+    def _resize(self, batch: Sequence[Generation]) -> None:
+        """Resizing copies the caches and ends their graphs, so slots grow in large steps while memory allows it."""
+        needed = self._shapes(batch, 2)  # A step may prefill and then decode.
+        for model in [model for model in needed if model not in self._slots]:
+            self._slots[model] = Slots(model, self.device, self._say)
+        shapes = {model: slots.shape for model, slots in self._slots.items()}
+        for model, (count, usual) in self._shapes(batch, _USUAL_ANSWER).items():
+            held, capacity = shapes[model]
+            if count > held or needed[model][1] > capacity:
+                more = max(count, min(2 * held, self.batch_size)) + (not self._slots[model].rewinds)
+                shapes[model] = more if count > held else held, max(usual, capacity)
+        if not self._fit(shapes.values()) and shapes != {model: slots.shape for model, slots in self._slots.items()}:
+            shapes, self._slots = needed, {model: self._slots[model] for model in needed}
+        for model in sorted(shapes, key=lambda model: math.prod(shapes[model]) - math.prod(self._slots[model].shape)):
+            self._slots[model].resize(*shapes[model])
+
+    def _shapes(self, generations: Iterable[Generation], new_tokens: int) -> dict[Model, Shape]:
+        shapes: dict[Model, Shape] = {}
+        for generation in generations:
+            count, capacity = shapes.get(generation.model, (0, 0))
+            shapes[generation.model] = count + 1, max(capacity, generation.room(new_tokens))
+        return shapes
+
+    def _fit(self, shapes: Iterable[Shape]) -> bool:
+        return sum(count * (capacity + self._state_tokens) for count, capacity in shapes) <= self._cached_tokens
 
 
-def cached_model(model: GPT, may_graph: bool, say: Callable[[str], None]) -> CachedModel:
-    """`may_graph` requires that all weights stay on one device. If a graph then fails, `say` is told why."""
-    device = model.norm.weight.device
-    # Without their Triton kernels, the host waits to learn which experts have tokens.
-    if may_graph and device.type == "cuda" and (not model.config.experts or uses("experts_triton", device)):
-        return GraphedModel(model, say)
-    return CachedModel(model)
+def generate(
+    engine: Engine,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    stop_ids: Collection[int],
+    choose: Callable[[Tensor], list[int]] | None = None,
+) -> list[list[int]]:
+    """The greedy tokens that follow each prompt, up to but without a stop token."""
+    if choose:
+        engine._agree = lambda tokens: choose(torch.nn.functional.one_hot(torch.tensor(tokens).clamp(min=0)))
+    options = SamplingOptions(max_new_tokens=max_new_tokens)
+    generations = [engine.add(Request(prompt, options, stop_ids)) for prompt in prompts]
+    return [[token for token in each.tokens if token not in stop_ids] for each in engine.run(generations)]
+
+
+def cached_model(model: Model, may_graph: bool, say: Callable[[str], None]) -> Engine:
+    return Engine(model, may_graph=may_graph, say=say)
 
 
 def greedy(logits: Tensor) -> list[int]:
     return logits.argmax(-1).tolist()
 
 
-def continue_tokens(
-    cached: CachedModel,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: Sequence[int],
-    stop_ids: Collection[int],
-    choose: Choose = greedy,
-    wanted: Wanted = lambda row: True,
-) -> Iterator[tuple[int, int]]:
-    """Each new token with its prompt's index. An answer ends with a stop token, at its limit or at the context's."""
-    context = max_length(cached.model.config)
-    left = [min(most, context - len(prompt)) for most, prompt in zip(max_new_tokens, prompts, strict=True)]
-    if max(left) <= 0:
-        return
-    logits = cached.prefill([prompt[:context] for prompt in prompts], new_tokens=min(max(left), _USUAL_ANSWER))
-    while True:
-        tokens = choose(logits)
-        for row, token in enumerate(tokens):
-            if left[row] > 0:
-                yield row, token
-                left[row] = left[row] - 1 if token not in stop_ids and wanted(row) else 0
-        if max(left) <= 0:
-            return
-        logits = cached.decode([token if more > 0 else None for token, more in zip(tokens, left, strict=True)])
-
-
-def generate(
-    cached: CachedModel,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    stop_ids: Collection[int],
-    choose: Choose = greedy,
-) -> list[list[int]]:
-    """The tokens that follow each prompt, up to but without a stop token."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    for row, token in continue_tokens(cached, prompts, [max_new_tokens] * len(prompts), stop_ids, choose):
-        if token not in stop_ids:
-            answers[row].append(token)
-    return answers
-
-
-def _ropes(config: GPTConfig) -> set[RopeConfig]:
-    return {rope for rope in config.ropes if rope is not None}
+CachedModel = Engine

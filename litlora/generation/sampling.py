@@ -1,6 +1,10 @@
 """From logits to text: sampling each row's next token, and decoding an answer's tokens as they come."""
 
+import functools
+import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,54 +17,95 @@ from litlora.options.inference import SamplingOptions
 _BROKEN = "\ufffd"  # What the bytes of an unfinished character decode to.
 
 
+class LogProbs(NamedTuple):
+    """The model's own, before temperature, penalty and truncation."""
+
+    chosen: float
+    likeliest: list[tuple[int, float]]
+
+
 class Sampler:
-    """Each answer has its own random generator, so that the others in its batch can't change it."""
+    """Of one answer. It has its own random generator, so that the others in its batch can't change it."""
 
-    def __init__(self, options: SamplingOptions, prompts: Sequence[Sequence[int]], numbers: Sequence[int]) -> None:
-        self._options, self._prompts = options, prompts
-        self._generators = [np.random.default_rng(None if options.seed is None else [options.seed, n]) for n in numbers]
-        self._seen: Tensor | None = None  # (B, V), for the repetition penalty
-        self._started = False
+    def __init__(self, options: SamplingOptions, prompt: Sequence[int], number: int) -> None:
+        self.options, self._prompt, self._number = options, prompt, number
+        self._seen: Tensor | None = None  # (V,), for the repetition penalty
 
-    def __call__(self, logits: Tensor) -> list[int]:  # (B, V)
-        if not self._started:
-            require_finite(logits)
-            self._started = True
-        if self._options.repetition_penalty != 1:
-            logits = self._penalised(logits.float())
-        tokens = self._draw(logits.float()) if self._options.temperature else logits.argmax(-1, keepdim=True)
-        if self._seen is not None:
-            self._seen.scatter_(1, tokens, True)
-        return tokens[:, 0].tolist()
+    @functools.cached_property
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(None if self.options.seed is None else [self.options.seed, self._number])
 
-    def _penalised(self, logits: Tensor) -> Tensor:
+    def penalised(self, logits: Tensor) -> Tensor:  # (V,)
         if self._seen is None:
             self._seen = torch.zeros_like(logits, dtype=torch.bool)
-            for seen, prompt in zip(self._seen, self._prompts, strict=True):
-                seen[list(prompt)] = True
-        penalty = self._options.repetition_penalty
+            self._seen[list(self._prompt)] = True
+        penalty = self.options.repetition_penalty
         return torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
-    def _draw(self, logits: Tensor) -> Tensor:  # (B, V) -> (B, 1)
-        options, tokens = self._options, None
-        if options.top_k or options.top_p < 1:
-            logits, tokens = logits.topk(min(options.top_k or logits.shape[1], logits.shape[1]))
-        weights = ((logits - logits.amax(-1, keepdim=True)) / max(options.temperature, 1e-30)).exp()
-        if options.top_p < 1:
-            totals = weights.cumsum(-1)
-            weights[totals - weights >= options.top_p * totals[:, -1:]] = 0
-        totals = weights.masked_fill_(weights < options.min_p, 0).cumsum(-1)
-        draws = torch.tensor([[1 - generator.random()] for generator in self._generators], device=logits.device)
-        places = torch.searchsorted(totals, draws * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
-        return places if tokens is None else tokens.gather(1, places)
+    def accept(self, token: int) -> None:
+        if self._seen is not None:
+            self._seen[token] = True
+
+    def release(self) -> None:
+        self._seen = None
+
+
+def sample(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:  # (B, V)
+    """A token for each row, or -1 where the logits are not finite."""
+    if penalised := [row for row, sampler in enumerate(samplers) if sampler.options.repetition_penalty != 1]:
+        logits = logits.to(torch.float32, copy=True)
+        for row in penalised:
+            logits[row] = samplers[row].penalised(logits[row])
+    highest, tokens = logits.max(-1)
+    alike = defaultdict(list)
+    for row, options in enumerate(sampler.options for sampler in samplers):
+        if options.temperature:
+            alike[options.temperature, options.top_k, options.top_p, options.min_p].append(row)
+    for rows in alike.values():
+        chosen = slice(None) if len(rows) == len(logits) else rows
+        draws = [1 - samplers[row].generator.random() for row in rows]
+        tokens[chosen] = _draw(logits[chosen].float(), samplers[rows[0]].options, draws)
+    return [token if math.isfinite(top) else -1 for token, top in zip(tokens.tolist(), highest.tolist(), strict=True)]
+
+
+def _draw(logits: Tensor, options: SamplingOptions, draws: Sequence[float]) -> Tensor:  # (B, V) -> (B,)
+    tokens = None
+    if options.top_k or options.top_p < 1:
+        logits, tokens = logits.topk(min(options.top_k or logits.shape[1], logits.shape[1]))
+    weights = ((logits - logits.amax(-1, keepdim=True)) / max(options.temperature, 1e-30)).exp()
+    if options.top_p < 1:
+        totals = weights.cumsum(-1)
+        weights[totals - weights >= options.top_p * totals[:, -1:]] = 0
+    totals = weights.masked_fill_(weights < options.min_p, 0).cumsum(-1)
+    bounds = torch.tensor(draws, device=logits.device)[:, None] * totals[:, -1:]
+    places = torch.searchsorted(totals, bounds).clamp(max=totals.shape[1] - 1)
+    return (places if tokens is None else tokens.gather(1, places))[:, 0]
+
+
+def log_probs_of(logits: Tensor, tokens: Sequence[int], counts: Sequence[int | None]) -> dict[int, LogProbs]:
+    """By row, for those with a count of likeliest tokens that is not None."""
+    wanted = {row: count for row, count in enumerate(counts) if count is not None}
+    if not wanted:
+        return {}
+    table = logits[list(wanted)].float().log_softmax(-1)
+    chosen = table[range(len(wanted)), [tokens[row] for row in wanted]].tolist()
+    values, ids = (each.tolist() for each in table.topk(min(max(wanted.values()), table.shape[1])))
+    return {
+        row: LogProbs(chosen[index], list(zip(ids[index], values[index], strict=True))[:count])
+        for index, (row, count) in enumerate(wanted.items())
+    }
+
+
+def not_finite() -> OptionError:
+    return OptionError(
+        "The model's predictions are not finite, as happens when it overflows float16. "
+        "Use --precision 32-true, and if that doesn't help, check its weights."
+    )
 
 
 def require_finite(values: Tensor) -> None:
     if not values.isfinite().all():
-        raise OptionError(
-            "The model's predictions are not finite, as happens when it overflows float16. "
-            "Use --precision 32-true, and if that doesn't help, check its weights."
-        )
+        raise not_finite()
 
 
 class AnswerText:

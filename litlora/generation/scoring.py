@@ -10,7 +10,7 @@ from torch import Tensor
 from litlora.data.batches import Packing
 from litlora.data.examples import Example, Examples, ExampleStore
 from litlora.generation.engine import FORWARD_TOKENS
-from litlora.model.gpt import GPT
+from litlora.model.adapted import Model
 
 
 def endings(sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> Examples:
@@ -23,7 +23,7 @@ def endings(sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> Exampl
 
 @torch.no_grad()
 def predict(
-    model: GPT, examples: Examples, chosen: Sequence[int], logits: bool = False
+    model: Model, examples: Examples, chosen: Sequence[int], logits: bool = False
 ) -> Iterator[tuple[int, Tensor]]:
     """Each example, in any order, with its trained tokens' (N,) log-probabilities or the (N, V) logits before them."""
     packing = Packing(FORWARD_TOKENS, share_prefixes=not model.config.depends_on_length)

@@ -1,15 +1,14 @@
-"""Generating answers to encoded prompts, a batch at a time."""
+"""Generating text answers to encoded prompts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.generation.engine import CachedModel, continue_tokens
-from litlora.generation.sampling import AnswerText, Sampler
+from litlora.generation.engine import Engine, Request
+from litlora.generation.sampling import AnswerText
 from litlora.inference.prompts import Prompt
 from litlora.options.inference import SamplingOptions
 
-_MAX_BATCH_SIZE = 32
 _CONTEXT_TOKENS = 4  # Of the prompt, to decode the answer's start. A character takes at most this many.
 
 
@@ -20,51 +19,38 @@ class GenerationRequest:
     number: int = 0  # With the seed, it gives each request its own random stream
 
 
+def answer_text(tokenizer: Tokenizer, prompt: Prompt, stops: Collection[str]) -> AnswerText:
+    return AnswerText(tokenizer, stops, prompt.tokens[-_CONTEXT_TOKENS:] if prompt.continues_text else (), prompt.skip)
+
+
 class AnswerBatch:
-    """Iterating generates the answers, and yields each new piece of text with its row."""
+    """Answers that are generated while they are read, either in pieces or `finished`."""
 
     def __init__(
-        self, cached: CachedModel, tokenizer: Tokenizer, requests: Sequence[GenerationRequest], options: SamplingOptions
+        self, engine: Engine, tokenizer: Tokenizer, requests: Sequence[GenerationRequest], options: SamplingOptions
     ) -> None:
-        prompts = [request.prompt for request in requests]
-        self.answers = [
-            AnswerText(tokenizer, options.stop_texts, p.tokens[-_CONTEXT_TOKENS:] if p.continues_text else (), p.skip)
-            for p in prompts
+        self.answers = [answer_text(tokenizer, request.prompt, options.stop_texts) for request in requests]
+        limited = {most: replace(options, max_new_tokens=most) for most in {r.max_new_tokens for r in requests}}
+        self._engine = engine
+        self._requests = [
+            Request(each.prompt.tokens, limited[each.max_new_tokens], tokenizer.stop_ids, each.number, text=answer)
+            for each, answer in zip(requests, self.answers, strict=True)
         ]
-        answers, tokens = self.answers, [prompt.tokens for prompt in prompts]
-        self._tokens = continue_tokens(
-            cached,
-            tokens,
-            [request.max_new_tokens for request in requests],
-            tokenizer.stop_ids,
-            Sampler(options, tokens, [request.number for request in requests]),
-            lambda row: not answers[row].stopped,
-        )
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        for row, token in self._tokens:
-            if text := self.answers[row].add(token):
-                yield row, text
-        for row, answer in enumerate(self.answers):
-            if text := answer.finish():
-                yield row, text
+        """Each new piece of text, with its answer's index."""
+        generations, given = list(map(self._engine.add, self._requests)), [0] * len(self.answers)
+        with self._engine.cancelling(generations):
+            while any(generation.finish_reason is None for generation in generations):
+                self._engine.step()
+                for row, (generation, answer) in enumerate(zip(generations, self.answers, strict=True)):
+                    if generation.error is not None:
+                        raise generation.error
+                    if text := answer.text[given[row] :]:
+                        given[row] += len(text)
+                        yield row, text
 
-    def finished(self) -> list[AnswerText]:
-        for _ in self:
-            pass
-        return self.answers
-
-
-def batches(
-    requests: Sequence[GenerationRequest], batch_size: int | None, cached_tokens: int
-) -> Iterator[list[GenerationRequest]]:
-    """In order. Every row of a KV cache has room for the batch's longest sequence."""
-    batch: list[GenerationRequest] = []
-    for request in requests:
-        longest = max(len(each.prompt.tokens) + each.max_new_tokens for each in [*batch, request])
-        if batch and len(batch) >= (batch_size or min(_MAX_BATCH_SIZE, cached_tokens // (longest + 256))):
-            yield batch
-            batch = []
-        batch.append(request)
-    if batch:
-        yield batch
+    def finished(self) -> Iterator[AnswerText]:
+        """In order, each as soon as it is complete."""
+        for _, answer in zip(self._engine.run(list(map(self._engine.add, self._requests))), self.answers, strict=True):
+            yield answer

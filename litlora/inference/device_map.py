@@ -21,11 +21,12 @@ from litlora.batch import Batch
 from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.errors import OptionError
 from litlora.generation.engine import FORWARD_TOKENS, max_length
+from litlora.model.adapted import AdaptedModel
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear, linear_layers
-from litlora.model.transforms import cache_adapter, uncache_adapter, wrap_forward
-from litlora.parallel.shards import assign, fill_frozen
+from litlora.model.transforms import wrap_forward
+from litlora.parallel.shards import fill_frozen
 from litlora.planner.hardware import GIB
 
 _CACHED_TOKENS = 4096  # Memory is reserved for the KV cache of one sequence of this length.
@@ -100,28 +101,43 @@ def empty_model(
 class SharedWeights:
     """One copy of a checkpoint's frozen weights, for the base model and any adapted ones."""
 
-    def __init__(self, checkpoint: WeightedCheckpoint, device_map: DeviceMap) -> None:
+    def __init__(
+        self, checkpoint: WeightedCheckpoint, dtypes: Dtypes, quantize: str | None, device_map: DeviceMap
+    ) -> None:
+        self._dtypes, self._quantize = dtypes, quantize
+        self._decoder: GPT | None = None
         self.checkpoint, self.device_map = checkpoint, device_map
         self.released = False
         self._shared: dict[tuple[str, Place], Tensor] = {}
         self._tables: dict[str, Tensor] = {}  # The lookup tables of quantised layers, which load with their weights
-        self._models: weakref.WeakSet[GPT] = weakref.WeakSet()
+        self._models: weakref.WeakSet[AdaptedModel] = weakref.WeakSet()
 
-    def attach(self, model: GPT, values: ModelValues) -> GPT:
-        """Make a model on the meta device run on these weights, which are read as they are first needed.
+    def attach(self, like: GPT, values: ModelValues) -> AdaptedModel:
+        """The decoder on these weights, switched to the adapter of `like`, which is a model on the meta device.
 
-        Those that an adapter has changed belong to that model alone.
+        An adapter that rewrites frozen weights gets a decoder of its own, which shares all the others.
         """
-        self._models.add(model)
         checkpoint = values.checkpoint or self.checkpoint
+        if checkpoint.changed or checkpoint.config != self.checkpoint.config:
+            decoder = self._load(checkpoint)
+        else:
+            decoder = self._decoder = self._decoder or self._load(self.checkpoint)
+
+        def value(name: str) -> Tensor:
+            return values.adapters[name].to(self._place_of(decoder, name)[1].device, torch.float32)
+
+        model = AdaptedModel.of(decoder, like, value)
+        self._models.add(model)
+        return model
+
+    def _load(self, checkpoint: WeightedCheckpoint) -> GPT:
+        """Weights are read as they are first needed."""
+        model = checkpoint.empty_model(LoRAConfig(), self._dtypes, self._quantize)
         own = {name for name, stack in checkpoint.stored_shapes(model) if checkpoint.changed & stack.keys()}
         offloaded: dict[str, list[str]] = {unit: [] for unit in _units(model)}
         unread = []
         for name, parameter in list(model.named_parameters()):
             unit, place = self._place_of(model, name)
-            if parameter.requires_grad:
-                _set_parameter(model, name, torch.empty_like(parameter, device=place.device))
-                continue
             if place.offload:
                 offloaded[unit].append(name)
             if place.offload == "disk":
@@ -137,11 +153,6 @@ class SharedWeights:
                 setattr(model.get_submodule(path), leaf, buffer.to(self._place_of(model, name)[1].device))
         fill_frozen(model, checkpoint, set(unread))
         self._share_tables(model)
-        assign(model, values.adapters)
-        for layer in model.adapted_layers().values():
-            # Made once, not for each token.
-            _set_parameter(layer, "lora_a", layer.lora_a.detach().to(layer.dtype))
-            cache_adapter(layer)
         if not self.device_map.is_on_one_device:
             self._wrap_forwards(model, checkpoint, offloaded)
         return model
@@ -152,9 +163,8 @@ class SharedWeights:
         self._shared.clear()
         self._tables.clear()
         for model in self._models:
-            for layer in model.adapted_layers().values():
-                uncache_adapter(layer)
-            model.to_empty(device="meta")
+            model.release()
+            model.decoder.to_empty(device="meta")
 
     def _share_tables(self, model: GPT) -> None:
         for name, layer in model.named_modules():

@@ -15,14 +15,15 @@ from litlora.adapters.new_tokens import starting_rows, unknown_tokens
 from litlora.adapters.peft import CONFIG_FILE, StoredAdapter
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.errors import CheckpointError, OptionError
-from litlora.generation.engine import CachedModel, cached_model, max_length
+from litlora.generation.engine import Engine, max_length
 from litlora.generation.sampling import AnswerText
 from litlora.generation.scoring import endings, predict
-from litlora.inference.answers import AnswerBatch, GenerationRequest, batches
+from litlora.inference.answers import AnswerBatch, GenerationRequest
 from litlora.inference.device_map import DeviceMap, ModelValues, SharedWeights, choose_device_map, empty_model
 from litlora.inference.prompts import Messages, Prompt, TooLong, Tools, encode
 from litlora.inference.source import ModelSource
 from litlora.inference.tool_calls import find_calls
+from litlora.model.adapted import AdaptedModel
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.fast_paths import Case, FastPaths
 from litlora.model.gpt import GPT
@@ -48,7 +49,9 @@ class LLM:
         model, values = self._empty(source.adapter)
         for device in devices:
             FastPaths(Case.on(device, model), _say, training=False)
-        self._weights = SharedWeights(self._checkpoint, _device_map(model, devices, options))
+        self._weights = SharedWeights(
+            self._checkpoint, self._dtypes, self._quantize, _device_map(model, devices, options)
+        )
         if not (self.device_map.is_on_one_device or options.stream_layers):
             _say(self.device_map.describe())
         self._model = self._weights.attach(model, values)
@@ -59,7 +62,7 @@ class LLM:
         return f"<LLM {self._checkpoint.source.name}{adapter}. {self.device_map.describe()}>"
 
     @property
-    def model(self) -> GPT:
+    def model(self) -> AdaptedModel:
         if self._weights.released:
             raise OptionError("This model was unloaded. Call litlora.load again.")
         return self._model
@@ -107,7 +110,7 @@ class LLM:
         """The answer in pieces, as it is generated. No piece ends inside a character."""
         options = check_options(SamplingOptions, sampling)
         request = GenerationRequest(encode(self.source, prompt, tools), options.max_new_tokens)
-        return (text for _, text in AnswerBatch(self.cached(), self.tokenizer, [request], options))
+        return (text for _, text in AnswerBatch(self.engine(), self.tokenizer, [request], options))
 
     def generate_batch(
         self, prompts: Sequence[str | Messages], *, tools: Tools = None, batch_size: int | None = None, **sampling: Any
@@ -128,12 +131,11 @@ class LLM:
         tokenizer: Tokenizer | None = None,
     ) -> Iterator[AnswerText]:
         """In order. Another `tokenizer` brings other stop tokens."""
-        for batch in batches(requests, batch_size, self.device_map.cached_tokens):
-            yield from AnswerBatch(self.cached(), tokenizer or self.tokenizer, batch, options).finished()
+        return AnswerBatch(self.engine(batch_size), tokenizer or self.tokenizer, requests, options).finished()
 
     def chat(self, sys_prompt: str | None = None, *, tools: Tools = None, **sampling: Any) -> "Chat":
         """A conversation that keeps its turns and their KV cache, with the adapter that is loaded now."""
-        return Chat(self.cached(), self.source, sys_prompt, tools, check_options(SamplingOptions, sampling))
+        return Chat(self.engine(), self.source, sys_prompt, tools, check_options(SamplingOptions, sampling))
 
     def logits(self, sequences: Sequence[Sequence[int]], last: int = 1) -> list[Tensor]:
         """For each sequence of tokens, the (up to `last`, V) logits after its last tokens, in float32 on the CPU."""
@@ -141,8 +143,13 @@ class LLM:
         found = {i: z.float().cpu() for i, z in predict(self.model, examples, range(len(sequences)), logits=True)}
         return [found[index] for index in range(len(sequences))]
 
-    def cached(self) -> CachedModel:
-        return cached_model(self.model, self._options.cuda_graphs and self.device_map.is_on_one_device, _say)
+    def engine(self, batch_size: int | None = None) -> Engine:
+        """A new one, with empty caches. Its requests may name the `model` of `base`, or of any other adapter here."""
+        may_graph = self._options.cuda_graphs and self.device_map.is_on_one_device
+        memory = self.device_map.cached_tokens
+        return Engine(self.model, batch_size=batch_size, cached_tokens=memory, may_graph=may_graph, say=_say)
+
+    cached = engine
 
     def load_adapter(self, path: PathLike | None, *, check_base: bool = True) -> None:
         """Swap in another adapter of the same base model, with its prompt format. None leaves the plain model.
@@ -186,7 +193,7 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.unload()
 
-    def _attach(self, adapter: StoredAdapter | None) -> GPT:
+    def _attach(self, adapter: StoredAdapter | None) -> AdaptedModel:
         if self.model.lora == LoRAConfig() and adapter is None:
             return self.model
         return self._weights.attach(*self._empty(adapter))
@@ -199,12 +206,12 @@ class Chat:
     """Each turn is rendered with all earlier ones. The KV cache is reused for the tokens that have not changed."""
 
     def __init__(
-        self, cached: CachedModel, source: ModelSource, sys_prompt: str | None, tools: Tools, options: SamplingOptions
+        self, engine: Engine, source: ModelSource, sys_prompt: str | None, tools: Tools, options: SamplingOptions
     ) -> None:
         self.messages: Messages = [{"role": "system", "content": sys_prompt}] if sys_prompt else []
         self.left_out = 0  # The oldest messages, for which the context had no room in the last turn
         self.cut_short = False  # Did a limit end the last answer?
-        self._cached, self._source, self._tools, self._options = cached, source, tools, options
+        self._engine, self._source, self._tools, self._options = engine, source, tools, options
 
     def say(self, message: str | dict[str, Any]) -> str:
         """Add a user's text, or any message such as a tool's result, and return the answer."""
@@ -212,13 +219,13 @@ class Chat:
 
     def stream(self, message: str | dict[str, Any]) -> Iterator[str]:
         """As `say`, in pieces. An interrupted answer stays in the conversation as far as it got."""
-        if self._cached.model.norm.weight.is_meta:
+        if self._engine.model.norm.weight.is_meta:
             raise OptionError("This model was unloaded. Call litlora.load again.")
         asked = {"role": "user", "content": message} if isinstance(message, str) else message
         request = GenerationRequest(
             self._fit_to_context([*self.messages, asked]), self._options.max_new_tokens, len(self.messages)
         )
-        batch = AnswerBatch(self._cached, self._source.tokenizer, [request], self._options)
+        batch = AnswerBatch(self._engine, self._source.tokenizer, [request], self._options)
         answer: dict[str, Any] = {"role": "assistant", "content": ""}
         self.messages += [asked, answer]
         for _, text in batch:

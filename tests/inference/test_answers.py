@@ -17,7 +17,7 @@ from transformers import (
 
 import litlora
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.generation.sampling import AnswerText, Sampler
+from litlora.generation.sampling import AnswerText, Sampler, sample
 from litlora.inference.prompts import encode
 from litlora.inference.source import ModelSource
 from litlora.options.inference import SamplingOptions
@@ -42,20 +42,17 @@ def llm(untied_qwen):
 def test_draws_follow_the_distribution_of_transformers(settings, warpers):
     logits, prompt, rows = torch.tensor([[0.4, 1.1, -0.3, 0.8, -1.0]]), [1, 2], 3000
     expected = LogitsProcessorList([TemperatureLogitsWarper(0.8), *warpers])(torch.tensor([prompt]), logits).softmax(1)
-    sampler = Sampler(SamplingOptions(temperature=0.8, seed=0, **settings), [prompt] * rows, range(rows))
-    counts = Counter(sampler(logits.expand(rows, -1)))
+    options = SamplingOptions(temperature=0.8, seed=0, **settings)
+    counts = Counter(sample(logits.expand(rows, -1), [Sampler(options, prompt, row) for row in range(rows)]))
     assert [counts[token] / rows for token in range(5)] == pytest.approx(expected[0].tolist(), abs=0.03)
     assert set(counts) == set(expected[0].nonzero().flatten().tolist())
 
 
 def test_the_penalty_also_covers_the_answer():
-    sampler = Sampler(SamplingOptions(repetition_penalty=2.0), [[0]], [0])
-    assert [sampler(torch.tensor([[1.0, 0.9, 0.8]]))[0] for _ in range(3)] == [1, 2, 0]
-
-
-def test_an_overflow_is_an_error():
-    with pytest.raises(litlora.OptionError, match="32-true"):
-        Sampler(SamplingOptions(), [[0]], [0])(torch.tensor([[1.0, torch.nan]]))
+    sampler = Sampler(SamplingOptions(repetition_penalty=2.0), [0], 0)
+    for expected in (1, 2, 0):
+        assert sample(torch.tensor([[1.0, 0.9, 0.8]]), [sampler]) == [expected]
+        sampler.accept(expected)
 
 
 def pieces(tokenizer, tokens, stops=()):
@@ -120,7 +117,7 @@ def test_a_call_and_its_result_are_rendered_as_in_training(untied_qwen, monkeypa
     llm = litlora.load(untied_qwen)
     llm.source = replace(llm.source, tokenizer=replace(llm.tokenizer, template=llm.tokenizer.style_template("plain")))
     written = iter(llm.tokenizer.encode('{"arguments":{},"name":"go"}<|end|>Done<|end|>'))
-    monkeypatch.setattr(Sampler, "__call__", lambda *_: [next(written)])
+    monkeypatch.setattr("litlora.generation.engine.sample", lambda *_: [next(written)])
     chat = llm.chat(tools=[{"name": "go"}])
     chat.say("Up")
     assert chat.say({"role": "tool", "content": "ok"}) == "Done"

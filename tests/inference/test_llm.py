@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import litlora
-from litlora.generation.engine import GraphedModel
+from litlora.generation.engine import Engine
 from litlora.inference.device_map import GIB, Place, SharedWeights, choose_device_map
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.graphs import CudaGraphs
 from tests import oracles, tiny
 from tests.families.variants import write_variant
-from tests.generation.test_engine import small_chunks, together  # noqa: F401
+from tests.generation.test_engine import LORA, check_comings_and_goings, small_chunks, together  # noqa: F401
 
 EXACT = {"accelerator": "cpu", "precision": "32-true"}
 TEXTS = [list(range(9, 40)), [*range(9, 30), 3, 4], [200]]
@@ -37,7 +37,7 @@ def test_adapters_are_switched_and_swapped_on_one_copy_of_the_weights(peft_adapt
     assert_predicts_as(llm, first_oracle)
     llm.load_adapter(second)
     assert_predicts_as(llm, second_oracle)
-    assert frozen_addresses(llm.model) == frozen_addresses(llm.base.model) == addresses
+    assert frozen_addresses(llm.model) == addresses and llm.model.decoder is llm.base.model.decoder
     llm.load_adapter(None)
     assert_predicts_as(llm, plain)
 
@@ -87,7 +87,7 @@ def test_spreading_and_streaming_change_nothing(options, peft_adapters, untied_q
     assert not llm.device_map.is_on_one_device
     assert_predicts_as(llm, oracle)
     assert_predicts_as(llm.base, oracles.transformers_model(untied_qwen))
-    assert together(llm.cached()) == together(litlora.load(folder, **EXACT).cached())
+    assert together(llm.engine()) == together(litlora.load(folder, **EXACT).engine())
     for unit, where in llm.device_map.places.items():
         held = [not p.is_meta for p in llm.model.get_submodule(unit).parameters() if not p.requires_grad]
         assert set(held) == {where.offload is None}
@@ -105,7 +105,7 @@ def test_blocks_are_offloaded_to_the_cpu(peft_adapters):
     model, values = llm._empty(llm.source.adapter)
     device_map = choose_device_map(model, [tiny.CPU], lambda _: 560_000, 30_000, spread=False, stream=False)
     assert {"cpu", "disk"} <= {where.offload for where in device_map.places.values()}
-    llm._model = SharedWeights(llm._checkpoint, device_map).attach(model, values)
+    llm._model = SharedWeights(llm._checkpoint, llm._dtypes, None, device_map).attach(model, values)
     assert_predicts_as(llm, oracle)
 
 
@@ -145,22 +145,34 @@ def replays(monkeypatch):
 
     monkeypatch.setattr(CudaGraphs, "_capture", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr("litlora.generation.engine.can_graph", lambda *_: True)
     return counts
+
+
+def graphed(model, say=pytest.fail):
+    return Engine(model, may_graph=True, say=say)
 
 
 def test_graphed_steps_equal_eager_ones(peft_adapters, replays, small_chunks):  # noqa: F811
     llm = litlora.load(peft_adapters[0][0], **EXACT)
-    assert together(GraphedModel(llm.model, pytest.fail)) == together(llm.cached())
-    assert len(replays) == 2 and sum(replays) == 29  # One graph before the cache grew, and one after.
+    assert together(graphed(llm.model)) == together(Engine(llm.model))
+    assert len(replays) > 3 and sum(replays) >= 29
+
+
+def test_padding_a_graphed_step_changes_no_other_slot(tied_llama, replays, small_chunks, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("litlora.generation.engine._CAPACITY_STEP", 32)
+    model, _ = tiny.load_model(tied_llama, LORA)
+    list(check_comings_and_goings(model, graphed(model)))
+    assert max(replays) > 2
 
 
 def test_a_graphed_models_cache_goes_with_it(peft_adapters, replays, request):
-    graphed = GraphedModel(litlora.load(peft_adapters[0][0], **EXACT).model, pytest.fail)
+    engine = graphed(litlora.load(peft_adapters[0][0], **EXACT).model)
     request.addfinalizer(gc.enable)
     gc.disable()
-    together(graphed)
-    cache = weakref.ref(graphed._caches[0])
-    del graphed
+    together(engine)
+    cache = weakref.ref(engine._slots[engine.model]._caches[0])
+    del engine
     assert replays and cache() is None
 
 
@@ -168,7 +180,7 @@ def test_a_graph_that_differs_is_dropped(peft_adapters, replays, monkeypatch):
     monkeypatch.setattr("litlora.batch.Batch.refill", lambda self, source: None)
     llm, said = litlora.load(peft_adapters[0][0], **EXACT), []
     for _ in range(2):
-        assert together(GraphedModel(llm.model, said.append)) == together(llm.cached())
+        assert together(graphed(llm.model, said.append)) == together(Engine(llm.model))
     (line,) = said
     assert replays == [2] and line.startswith("Generating without CUDA graphs, because a replay's logits differed")
 
@@ -176,8 +188,10 @@ def test_a_graph_that_differs_is_dropped(peft_adapters, replays, monkeypatch):
 def test_a_model_that_has_diverged_does_not_blame_its_graph(peft_adapters, replays):
     model = litlora.load(peft_adapters[0][0], **EXACT).model
     model.norm.weight.fill_(torch.nan)
-    together(GraphedModel(model, pytest.fail))
-    assert replays == [29]
+    engine = graphed(model)
+    engine._agree = lambda tokens: [0] * len(tokens)
+    together(engine)
+    assert sum(replays) == 29
 
 
 @pytest.mark.gpu
@@ -185,7 +199,7 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(peft_adapters, capsys):
     llm = litlora.load(peft_adapters[1][0], accelerator="cuda", precision="32-true")
     llm.model.norm.register_forward_hook(lambda *_: torch.cuda.synchronize())
     few = {"limits": [4, 2, 3, 1]}
-    assert together(llm.cached(), **few) == together(litlora.load(peft_adapters[1][0], **EXACT).cached(), **few)
+    assert together(llm.engine(), **few) == together(litlora.load(peft_adapters[1][0], **EXACT).engine(), **few)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Generating without CUDA graphs, because its check raised") and "captur" in line
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
@@ -200,14 +214,14 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(peft_adapters, capsys):
 def test_a_gpu_writes_what_the_cpu_does(options, peft_adapters, capsys):
     folder = peft_adapters[1][0]
     on_gpu = litlora.load(folder, accelerator="cuda", precision="32-true", **options)
-    assert together(on_gpu.cached()) == together(litlora.load(folder, **EXACT).cached())
+    assert together(on_gpu.engine()) == together(litlora.load(folder, **EXACT).engine())
     assert "because" not in capsys.readouterr().err  # Nothing fell back.
 
 
 @pytest.mark.gpu
 def test_a_graph_outlives_an_earlier_one(peft_adapters):
     llm = litlora.load(peft_adapters[1][0], accelerator="cuda", precision="32-true")
-    earlier, later = llm.cached(), llm.cached()
+    earlier, later = llm.engine(), llm.engine()
     expected = together(earlier)
     assert together(later) == expected
     del earlier

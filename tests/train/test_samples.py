@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from litlora.generation.engine import CachedModel, generate
+from litlora.generation.engine import Engine, generate
 from litlora.model import lora
 from litlora.parallel.fabric import Ranks
 from litlora.train.setup import set_up
@@ -32,7 +32,7 @@ def test_doras_gains_are_worked_out_once_for_each_answer(trainer_of, monkeypatch
     trainer, calls, row_norms = trainer_of(lora_dora=True, lora_head=True), [], lora.row_norms.row_norms
     before = trainer.generate(PROMPTS, 6, (), pytest.fail)
     train_a_little(trainer)
-    expected = generate(CachedModel(trainer.model), PROMPTS, 6, ())
+    expected = generate(Engine(trainer.model), PROMPTS, 6, ())
     monkeypatch.setattr(lora.row_norms, "row_norms", lambda *inputs: calls.append(1) or row_norms(*inputs))
     assert trainer.generate(PROMPTS, 6, (), pytest.fail) == expected != before
     assert len(calls) == len(trainer.model.adapted_layers())
@@ -59,7 +59,7 @@ def test_answers_are_graphed_and_follow_the_adapters(trainer_of, options, graphe
     trainer, replays, replay = trainer_of(accelerator="cuda", **options), [], torch.cuda.CUDAGraph.replay
     before = trainer.generate(PROMPTS, 5, (), pytest.fail)
     train_a_little(trainer)
-    expected = generate(CachedModel(trainer.model), PROMPTS, 5, ())
+    expected = generate(Engine(trainer.model), PROMPTS, 5, ())
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
     built, up = [], lora.LoRALinear._scaled_b
     monkeypatch.setattr(lora.LoRALinear, "_scaled_b", lambda layer: built.append(layer) or up(layer))
