@@ -8,7 +8,7 @@ import torch
 import litlora
 from litlora.generation.engine import Engine
 from litlora.inference.device_map import GIB, Place, SharedWeights, choose_device_map
-from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.model.config import AttentionConfig, BlockConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.graphs import CudaGraphs
 from tests import oracles, tiny
@@ -110,8 +110,8 @@ def test_blocks_are_offloaded_to_the_cpu(peft_adapters):
 
 
 def test_a_70b_model_takes_the_devices_that_it_needs():
-    sizes = {"vocab_size": 128256, "width": 8192, "mlp_width": 28672, "heads": 64, "kv_heads": 8, "head_size": 128}
-    config = GPTConfig(**sizes, context=8192, windows=(None,) * 80, ropes=(None,) * 80, norm_eps=1e-5, tied_head=False)
+    blocks = (BlockConfig(AttentionConfig(heads=64, kv_heads=8, head_size=128), mlp_width=28672),) * 80
+    config = GPTConfig(vocab_size=128256, width=8192, context=8192, blocks=blocks, norm_eps=1e-5, tied_head=False)
     with torch.device("meta"):
         model = GPT(config, LoRAConfig(), Dtypes.of("bf16-true"))
     gpus = [torch.device("cuda", index) for index in range(4)]
