@@ -13,7 +13,7 @@ from torch import Tensor
 from litlora.batch import Batch, Piece
 from litlora.generation.graphs import DecodeGraphs, padded_size
 from litlora.model.adapted import Model
-from litlora.model.cache import CacheLayout, KVCache
+from litlora.model.cache import CacheLayout
 
 _WORTH_COPYING = 8  # Tokens. A shorter prefix is computed again.
 
@@ -42,7 +42,7 @@ class Slots:
     def __init__(self, model: Model, device: torch.device, say: Callable[[str], None] | None) -> None:
         """With `say`, decoding steps are CUDA graphs, and it is told if they fail."""
         self.model, self._device, self._layout = model, device, CacheLayout()
-        self._caches = [KVCache(self._layout) for _ in model.blocks]
+        self._caches = model.new_caches(self._layout)
         self._used_caches = [cache for cache in self._caches if cache is not None]
         self.rewinds = all(cache.rewinds for cache in self._used_caches)
         self._ropes = [rope for rope in set(model.config.ropes) if rope and rope.kind in ("dynamic", "longrope")]
