@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,36 +32,59 @@ from litlora.runs.foreign import publish_beside
 from litlora.runs.identity import Identity
 from litlora.runs.initial import copy_initial_adapter, find_earlier_start
 from litlora.runs.trained_prompts import write_trained_prompts
+from litlora.train.callbacks import Callback, Metric, UserFunctionFailed, UserFunctions
 from litlora.train.job import Job, save_examples
 from litlora.train.loggers import require_logger
 from litlora.train.result import Result
 from litlora.train.run import run_job
 
 
-def finetune_lora(checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, **options: Any) -> Result:
+def finetune_lora(
+    checkpoint_dir: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    callbacks: Iterable[Callback] = (),
+    metrics: Iterable[Metric] | Mapping[str, Metric] = (),
+    **options: Any,
+) -> Result:
     """Train LoRA adapters, and return the run's figures and where its adapter is.
 
     Args:
         checkpoint_dir: A Hugging Face folder or a hub id. A recipe may name it instead.
         config: A YAML recipe.
+        callbacks: Functions that get a `litlora.Event` after each step and each validation. It can stop the run.
+        metrics: Functions that score the answers to the validation rows, as in `metric(expected, answers)`.
         **options: Those of `litlora finetune_lora --help`, which override the recipe's. A group is a dict, as in
             `train={"epochs": 2}`. `data` is also a path, or the rows themselves.
     """
-    return finetune(*parse_run_options(checkpoint_dir, config, options, method="lora"))
+    return finetune(
+        *parse_run_options(checkpoint_dir, config, options, method="lora"), UserFunctions(callbacks, metrics)
+    )
 
 
 @unfailing_output()
-def finetune(settings: FinetuneOptions, rows: object | None) -> Result:
-    with contextlib.closing(Console()) as console, prepared_job(settings, rows, console) as job:
-        return run_job(job, console)
+def finetune(settings: FinetuneOptions, rows: object | None, functions: UserFunctions) -> Result:
+    with (
+        contextlib.closing(Console()) as console,
+        prepared_job(settings, rows, console, functions=functions) as job,
+    ):
+        try:
+            return run_job(job, functions.serving(console))
+        except UserFunctionFailed as error:
+            raise error from functions.error  # For the traceback of the user's own code
 
 
 @contextlib.contextmanager
 def prepared_job(
-    options: FinetuneOptions, rows: object | None, report: Report, outside: TemplateState | None = None
+    options: FinetuneOptions,
+    rows: object | None,
+    report: Report,
+    outside: TemplateState | None = None,
+    functions: UserFunctions | None = None,
 ) -> Iterator[Job]:
     """All that comes before the ranks start: check the inputs, tokenise the data, and lock the run's folder."""
     given, devices = options, Devices.choose(options.accelerator, options.devices, options.num_nodes)
+    functions = functions or UserFunctions()
     if devices.is_rank_zero:
         require_logger(options)
     out_dir, resume, recorded_adapter = Path(options.out_dir).expanduser().resolve(), options.resume, None
@@ -77,6 +100,8 @@ def prepared_job(
     inputs = read_inputs(options, rows, devices, outside)
     data, notes = inputs.data, list(inputs.data.notes)
     _require_validation(options, data.val)
+    if functions.metrics:
+        _require_answers(data.val)
     checkpoint = inputs.weights()
     if devices.ranks == 1 and options.wrap_policy not in ("auto", "none"):
         notes.append(f"There is only one device, so wrap_policy {options.wrap_policy} has nothing to shard.")
@@ -99,6 +124,7 @@ def prepared_job(
         identity = Identity.of(as_started, checkpoint, data.train, data.val, data.outside)
         job = Job(options, checkpoint, data.tokenizer, devices, out_dir, folder, identity)
         prompts = data.traced_train.prompts
+        job = replace(job, has_callbacks=bool(functions.callbacks), has_metrics=bool(functions.metrics))
         del inputs, data  # From here on the tokens are mapped from disk.
         if devices.is_rank_zero:
             try:
@@ -110,7 +136,7 @@ def prepared_job(
         else:
 
             def prepare_again(kept: dict[str, Any]) -> Job:
-                return stack.enter_context(prepared_job(given, rows, report, TemplateState(**kept)))
+                return stack.enter_context(prepared_job(given, rows, report, TemplateState(**kept), functions))
 
             job = replace(job, prepare_again=prepare_again)
         yield job
@@ -145,6 +171,19 @@ def _require_validation(options: FinetuneOptions, val: Examples | None) -> None:
         raise OptionError(
             f"eval.max_new_tokens asks for an answer to validation example {index}, but there are {count} of them. "
             "Change eval.evaluate_example, or hold out more rows with data.val_split_fraction."
+        )
+
+
+def _require_answers(val: Examples | None) -> None:
+    if val is None:
+        raise OptionError(
+            "metrics score the answers to the validation rows, but there are none. "
+            "Give data.val_path, or hold out rows with data.val_split_fraction."
+        )
+    if (val.answer_starts <= 1).any():
+        raise OptionError(
+            "metrics score answers, but the validation data has plain text, with no prompt to answer. "
+            "Say where its answers begin with data.response_marker."
         )
 
 
