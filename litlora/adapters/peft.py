@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from litlora.adapters.new_tokens import starting_rows
-from litlora.adapters.peft_import import AdapterTensor, doubles_only_gate_up, in_our_names, with_one_rank
+from litlora.adapters.peft_import import FACTOR, AdapterTensor, doubles_only_gate_up, in_our_names, with_one_rank
 from litlora.adapters.peft_names import (
     PREFIX,
     TOKEN_ROWS,
-    adaptable_layers,
     adapts_experts,
     layer_tensors,
     peft_tensors,
@@ -25,12 +24,13 @@ from litlora.adapters.peft_names import (
     token_modules,
     with_stacked_experts,
 )
+from litlora.adapters.targets import adapting, all_targets
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint, begins_with
 from litlora.checkpoint.tensors import list_tensors, open_safetensors
 from litlora.checkpoint.write import save_tensors
 from litlora.errors import CheckpointError
 from litlora.files import read_json, write_json
-from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.config import LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.runs.folder import ADAPTER_FILES, identity_files
 
@@ -53,7 +53,9 @@ def to_peft(model: GPT, checkpoint: Checkpoint, values: Mapping[str, Tensor]) ->
 
 def write_adapter(folder: Path, model: GPT, checkpoint: Checkpoint, values: Mapping[str, Tensor]) -> None:
     digest = checkpoint.digest if isinstance(checkpoint, WeightedCheckpoint) else None
-    _save_with_digest(to_peft(model, checkpoint, values), folder / WEIGHTS_FILE, digest)
+    tensors, folded = to_peft(model, checkpoint, values), checkpoint.folded
+    tensors |= {key: tensor.contiguous() for key, tensor in folded.values.items()} if folded else {}
+    _save_with_digest(tensors, folder / WEIGHTS_FILE, digest)
     lora = model.lora
     if lora.rank_stabilised and adapts_experts(model) and not checkpoint.stacks_experts:
         # PEFT joins an expert's gate and up adapters and doubles rank and alpha, which keeps only plain LoRA's scale.
@@ -76,6 +78,9 @@ def write_adapter(folder: Path, model: GPT, checkpoint: Checkpoint, values: Mapp
         "use_dora": lora.dora,
         "trainable_token_indices": lora.tokens and tokens,
     }
+    if folded:
+        config |= folded.settings
+        config["target_modules"] += sorted({match[1] for match in map(FACTOR.fullmatch, folded.tensors) if match})
     # Only those in use, since older readers refuse keys that they don't know.
     write_json(folder / CONFIG_FILE, config | {key: value for key, value in extras.items() if value})
 
@@ -90,6 +95,7 @@ class StoredAdapter:
     tensors: Mapping[str, AdapterTensor]
     saved_modules: tuple[str, ...]  # The ends of the paths of modules that it holds full copies of
     keeps_tie: bool  # Such a copy of a tied embedding is also the head
+    bias: str  # Which biases it holds, in PEFT's words
     picks_blocks: bool  # Its config can leave out blocks. Otherwise a block without tensors means another model
     base_digest: str | None  # Of the weights that it was trained on, if that is known
     is_redirected: bool = False  # The user has named another base model than the recorded one
@@ -139,6 +145,7 @@ class StoredAdapter:
             tensors,
             saved_modules=tuple(map(str, config.get("modules_to_save") or ())),
             keeps_tie=bool(config.get("ensure_weight_tying")),
+            bias=str(config.get("bias") or "none"),
             picks_blocks=_picks_blocks(config),
             base_digest=_recorded_digest(folder / WEIGHTS_FILE, base_model),
         )
@@ -179,20 +186,12 @@ class StoredAdapter:
     def lora_config(self, checkpoint: Checkpoint) -> LoRAConfig:
         """With the parts and blocks that the file has tensors for."""
         found = [
-            (part, name)
-            for name, layer in adaptable_layers(checkpoint.empty_model(LoRAConfig(), Dtypes())).items()
-            for part in layer.parts
-            if f"{PREFIX}{checkpoint.peft_module(name, part)}.lora_A.weight" in self.tensors
+            target
+            for target in all_targets(checkpoint)
+            if f"{PREFIX}{checkpoint.peft_module(*target)}.lora_A.weight" in self.tensors
         ]
-        blocks = range(checkpoint.config.layers)
-        by_block = tuple(frozenset(part for part, name in found if name.startswith(f"blocks.{i}.")) for i in blocks)
-        first_layer = next((index for index in blocks if by_block[index]), 0)
-        lora = replace(self.settings, parts=frozenset(part for part, _ in found), first_layer=first_layer)
-        if self.picks_blocks:
-            alike = checkpoint.empty_model(lora, Dtypes()).adapted_layers()
-            if sum(len(layer.adapted) for layer in alike.values()) != len(found):
-                return replace(lora, block_parts=by_block)
-        return lora
+        lora = adapting(found, self.settings, checkpoint)
+        return lora if self.picks_blocks else replace(lora, block_parts=())
 
     def require_fit(self, model: GPT, checkpoint: Checkpoint) -> None:
         """Every tensor must match a parameter. Copies of frozen weights are compared once those are downloaded."""

@@ -15,7 +15,7 @@ from litlora.model.config import ExpertsConfig, LoRAConfig
 
 _STACKED_A = re.compile(r".*\.layers\.(\d+)\.(?:mlp\.)?experts(?:\.base_layer)?\.lora_A\.weight")
 _ROUTER = re.compile(r".*\.layers\.(\d+)\.mlp\.gate((?:\.lora_[AB])?\.weight)")
-_FACTOR = re.compile(rf"{re.escape(PREFIX)}(.*)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+FACTOR = re.compile(rf"{re.escape(PREFIX)}(.*)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _ALL = slice(None)
 
 
@@ -63,7 +63,7 @@ def with_one_rank(
     found: dict[str, AdapterTensor] = dict(tensors)
     common = replace(settings, rank=max([settings.rank, *map(int, ranks.values())]))
     for key, tensor in tensors.items() if ranks or alphas else ():
-        if factor := _FACTOR.fullmatch(key):
+        if factor := FACTOR.fullmatch(key):
             rank, alpha = (
                 next((value for pattern, value in values.items() if pattern.fullmatch(factor[1])), default)
                 for values, default in ((ranks, settings.rank), (alphas, settings.alpha))

@@ -15,7 +15,7 @@ from litlora.model.lora import LoRALinear
 
 PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # The rows themselves, despite the name
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
+EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 _EXPERT_FACTOR = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.lora_([AB])\.weight")
 
 
@@ -50,7 +50,7 @@ def target_settings(model: GPT, checkpoint: Checkpoint) -> dict[str, Any]:
             if part not in layer.adapted:
                 others |= {_last_word(path)} if block_of(name) >= lora.first_layer else set()
             elif checkpoint.stacks_experts and isinstance(layer, ExpertLinear):
-                parameters.add(_EXPERT_NUMBER.sub("", path))
+                parameters.add(EXPERT_NUMBER.sub("", path))
             elif checkpoint.stacks_experts and part == "router" and not path.endswith("proj"):  # It is no nn.Linear.
                 parameters.add(f"{path}.weight")
             else:

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,20 @@ _DECODER_PREFIXES = ("model.language_model.", "language_model.model.", "model.")
 
 
 @dataclass(frozen=True)
+class Folded:
+    """What a run's initial adapter has changed in the checkpoint. The run's own adapter must hold that too."""
+
+    base: "Checkpoint"
+    tensors: Mapping[str, Any]  # By their keys in the adapter
+    settings: Mapping[str, Any]  # Those of `adapter_config.json` that PEFT needs for them
+
+    @functools.cached_property
+    def values(self) -> dict[str, torch.Tensor]:
+        """Mapped from the file, which they outlast if it is deleted."""
+        return {key: tensor.read() for key, tensor in self.tensors.items()}
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """The config, known before any weights are downloaded."""
 
@@ -49,6 +64,7 @@ class Checkpoint:
     model_type: str
     config: GPTConfig
     scheme: Scheme | None  # Of a quantised checkpoint
+    folded: Folded | None = field(default=None, kw_only=True)
 
     @classmethod
     def open(cls, model: str, token: str | None = None, revision: str | None = None) -> "Checkpoint":
@@ -131,7 +147,7 @@ class Checkpoint:
     @property
     def stacks_experts(self) -> bool:
         """Whether an expert's gate and up projections are one module, with one adapter, in a stack of all experts."""
-        return "expert_gate_up" in self._names
+        return self.config.experts is not None and self.config.experts.stacked
 
     def peft_module(self, module: str, part: str = "") -> str:
         """The same module's path in an adapter."""
@@ -169,7 +185,12 @@ class Checkpoint:
             )
 
     def with_weights(self, token: str | None = None) -> "WeightedCheckpoint":
-        """Download the weights if need be, and check their names and shapes against the config."""
+        """Download the weights if need be, and check their names and shapes against the config.
+
+        They are the model's own, whatever was folded into its config.
+        """
+        if self.folded:
+            return self.folded.base.with_weights(token)
         listed = {name: t for path in self.source.weight_files(token) for name, t in list_tensors(path).items()}
         tensors = {self.stored_name(name): tensor for name, tensor in self._as_weights(listed).items()}
         ends, config = [self.stored_module(name) + ".weight" for name in ("embedding", "head")], self.config
@@ -184,12 +205,12 @@ class Checkpoint:
 
     def _as_weights(self, listed: Mapping[str, StoredTensor]) -> Mapping[str, AnyTensor]:
         """With the tensors of a quantised module as one weight, and with each expert's weights by themselves."""
-        experts, transposed = self.config.experts, getattr(self.family, "experts_transposed", False)
+        experts, transposed = self.config.experts, self.family.experts_transposed
         if experts is not None:
             listed = unstacked(listed, gate_apart=not self.stacks_experts)
             listed = oriented(listed, self.config.width, experts.width, transposed)
         found = listed if self.scheme is None else self.scheme.weights(listed)
-        return with_gate_and_up_joined(found, transposed) if experts and self.stacks_experts else found
+        return with_gate_and_up_joined(found, experts.interleaved) if experts and self.stacks_experts else found
 
 
 @dataclass(frozen=True)
@@ -200,6 +221,8 @@ class WeightedCheckpoint(Checkpoint):
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the middle rows of many tensors, which further training changes. Hashing all takes minutes."""
+        if self.folded and isinstance(self.folded.base, WeightedCheckpoint):
+            return self.folded.base.digest
         stored = [piece for tensor in self.tensors.values() for piece in stored_pieces(tensor)]
         # By a hash, because every nth name may be the same projection in each block.
         picked = sorted(stored, key=lambda tensor: hashlib.sha256(tensor.name.encode()).digest())
@@ -235,7 +258,7 @@ class WeightedCheckpoint(Checkpoint):
         """Whether this expert's weight is written as (in, out), as the family or its own files have it."""
         if not (expert := OF_ONE_EXPERT.fullmatch(name)) or expert["kind"] != "weight":
             return False
-        return getattr(self.family, "experts_transposed", False) or is_stored_transposed(self.tensors.get(name))
+        return self.family.experts_transposed or is_stored_transposed(self.tensors.get(name))
 
     def embedding_rows(self, ids: Sequence[int]) -> np.ndarray:
         embedding = self.tensors[self.stored_module("embedding") + ".weight"]

@@ -16,7 +16,8 @@ from litlora.chat_format.tokenizer import Tokenizer
 from litlora.data.conversations import Conversation, Document
 from litlora.data.turns import AnswerTrimmer, FirstAnswers, Turn, TurnRenderer, has_reasoning
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+# The values that turn reasoning off and on. An effort counts only if it is none by default, as Mistral's is.
+_THINKING_SWITCHES = {"enable_thinking": (None, True), "thinking": (None, True), "reasoning_effort": ("none", "high")}
 _FROM_THE_DATA = {"messages", "tools", "documents", "add_generation_prompt", "strftime_now"}
 _MAX_COUNTED = 1024
 MAX_MESSAGES = 1000  # Some templates take quadratic time in the turns.
@@ -190,7 +191,7 @@ class _RowVariables:
         # The user's own setting stands, even if reasoning is then refused.
         free = [name for name in _THINKING_SWITCHES if name in self._read and not has_default(template.source, name)]
         self._switch = next((name for name in free if _is_off(template, name)), None)
-        self.for_reasoning = {self._switch: True} if self._switch else {}
+        self.for_reasoning = {self._switch: _THINKING_SWITCHES[self._switch][1]} if self._switch else {}
         self._rows = 0
         self._counts: Counter[tuple[str, str]] = Counter()
 
@@ -217,12 +218,15 @@ class _RowVariables:
 
 
 def _is_off(template: ChatTemplate, switch: str) -> bool:
+    off, on = _THINKING_SWITCHES[switch]
     with suppress(TemplateRefusal):
-        usual, turned_on = (
-            each.render([{"role": "user", "content": "Hi"}], None, add_generation_prompt=True)
-            for each in (template, replace(template, variables={switch: True}))
+        usual, turned_off, turned_on = (
+            replace(template, variables=variables).render(
+                [{"role": "user", "content": "Hi"}], None, add_generation_prompt=True
+            )
+            for variables in ({}, {switch: off} if off else {}, {switch: on})
         )
-        return usual != turned_on
+        return usual == turned_off != turned_on
     return False
 
 

@@ -55,6 +55,7 @@ FORMATS = [
     QuantFormat(288, "integer", 2, 96, "float16"),
     QuantFormat(288, "integer", 4, 32, "float16", tabled=True),
     QuantFormat(301, "fp8", 8, 128),
+    QuantFormat(288, "fp4", 4, 32, "uint8", run=9, levels="e8m0"),
 ]
 
 
@@ -72,9 +73,11 @@ def random_packed(quant, rows, modules=3):
         groups = tables[table].long()
     if quant.nested:
         levels = fields["scales"] = torch.randint(256, scales.shape)
+        if quant.levels == "e8m0":
+            levels = fields["scales"] = 120 + levels % 6
         second, offset = fields["second_scales"], fields["offset"] = torch.rand(rows, quant.runs), torch.rand(rows, 1)
         tables = torch.rand(modules, 256) if quant.tabled else None
-        scales = tables[table[:, None], levels] if quant.tabled else scale_levels(codes.device)[levels]
+        scales = tables[table[:, None], levels] if quant.tabled else scale_levels(codes.device, quant.levels)[levels]
         scales = scales * second.gather(1, (earlier[:, None] + torch.arange(quant.groups)) // quant.run) + offset
     zeros = fields["zeros"] = torch.randint(2**quant.bits, scales.shape) * (quant.values == "integer")
     dense = (code_values(quant.values, codes.device)[codes] - zeros.gather(1, groups)) * scales.gather(1, groups)

@@ -118,6 +118,8 @@ def test_an_early_gptq_folder_is_read(published, tmp_path):
         (None, GPTQ | {"desc_act": True}, 4.2),
         (None, GPTQ | {"quant_method": "awq"}, 4.19),
         (None, {"quant_method": "fp8", "weight_block_size": [128, 128]}, 8.26),
+        (None, {"quant_method": "fp8"}, 8.01),
+        (None, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.51),
     ],
 )
 def test_a_70b_block_takes_few_bits_and_little_memory_to_dequantise(quantize, settings, bits, tmp_path):
@@ -131,11 +133,21 @@ def test_a_70b_block_takes_few_bits_and_little_memory_to_dequantise(quantize, se
     assert all(32 * 2**20 < layer.workspace_bytes("cuda") <= 64 * 2**20 for layer in layers)
 
 
+def compressed(stored_as, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": stored_as, "config_groups": groups}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"quant_method": "hqq"}, "quant_method 'hqq'"),
         ({"quant_method": "compressed-tensors"}, "'compressed-tensors'"),
+        (compressed("marlin-24", num_bits=4, strategy="channel"), "of format 'marlin-24'"),
+        (compressed("pack-quantized", num_bits=3, strategy="group"), "3-bit int weights"),
+        (compressed("float-quantized", type="float", strategy="group"), "8-bit float weights and strategy 'group'"),
+        (compressed("int-quantized") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (compressed("int-quantized") | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (GPTQ | {"bits": 5}, "GPTQ of bits '5'"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),

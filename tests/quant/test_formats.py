@@ -1,11 +1,14 @@
 """Each format against its own library."""
 
 import itertools
+import json
 
 import pytest
 import torch
 from safetensors import safe_open
 
+from litlora.checkpoint.quantised import read_scheme
+from litlora.checkpoint.tensors import list_tensors
 from litlora.ops.dequantise import dequantise
 from litlora.quant.format import pack_codes, scale_levels
 from litlora.quant.quantise import chosen_format, quantise
@@ -25,7 +28,7 @@ def uneven_weight(*shape):
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.iterdir()), ids=lambda path: path.stem)
-def test_gptq_and_awq_equal_their_libraries(path):
+def test_a_module_equals_what_its_own_library_dequantises(path):
     with safe_open(path, "pt") as file:
         assert digest(in_uneven_pieces(read_module(path))) == file.metadata()["digest"]
 
@@ -54,6 +57,27 @@ def test_fp8_equals_transformers_with_partial_blocks_too(scale_fmt, stored_as, t
     tensors = {"weight": tensors["weight"][:41, :71], "weight_scale_inv": scales.view(stored_as or scales.dtype)}
     stored = saved_module(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": [16, 32]})
     assert torch.equal(in_uneven_pieces(stored), expected[:41, :71])
+
+
+@pytest.mark.parametrize(
+    ("piece", "shape"), [("weight_scale_inv", ()), ("weight_scale", (1,)), ("weight_scale", (41, 1))]
+)
+def test_fp8_with_one_scale_or_one_for_each_row_drops_the_scales_of_activations(piece, shape, tmp_path):
+    codes, scales = uneven_weight(41, 71).to(torch.float8_e4m3fn), torch.rand(shape).bfloat16()
+    tensors, config = {"weight": codes, piece: scales, "activation_scale": torch.ones(())}, {"quant_method": "fp8"}
+    assert torch.equal(in_uneven_pieces(saved_module(tmp_path, tensors, config)), codes.float() * scales.float())
+    scheme = read_scheme(tmp_path, {"quantization_config": config})
+    assert scheme.weights(list_tensors(tmp_path / "module.safetensors")).keys() == {"linear.weight"}
+
+
+def test_compressed_tensors_in_activation_order_take_each_inputs_own_group(tmp_path):
+    with safe_open(FOLDER / "compressed-w4.safetensors", "pt") as file:
+        tensors = {key.removeprefix("linear."): file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        config = json.loads(file.metadata()["config"])
+    scales, order = tensors["weight_scale"].float(), torch.randperm(64, dtype=torch.int32) // 16
+    codes = in_uneven_pieces(read_module(FOLDER / "compressed-w4.safetensors")) / scales.repeat_interleave(16, 1)
+    found = in_uneven_pieces(saved_module(tmp_path, tensors | {"weight_g_idx": order}, config))
+    assert torch.equal(found, codes * scales[:, order])
 
 
 def round_trip(weight, quantize):
