@@ -54,12 +54,14 @@ def with_random_weights(checkpoint: Checkpoint, seed: int) -> WeightedCheckpoint
     embedding = checkpoint.stored_module("embedding") + ".weight"
     tensors: dict[str, Any] = {}
     for parameter, shapes in checkpoint.stored_shapes(model):
-        module = model.get_submodule(parameter.rpartition(".")[0])
-        mean, deviation = 0.0, config.initial_deviation
-        if parameter.endswith(".bias"):
+        path, _, kind = parameter.rpartition(".")
+        module, mean, deviation = model.get_submodule(path), 0.0, config.initial_deviation
+        if kind in (means := getattr(module, "INITIAL_MEANS", {})):
+            mean, deviation = means[kind], 0.0
+        elif parameter.endswith(".bias"):
             deviation = 0.0
         elif isinstance(module, Norm):
-            mean, deviation = float(config.norm != "offset_rms"), 0.0
+            mean, deviation = float(module.kind != "offset_rms"), 0.0
         elif checkpoint.family.scales_residual_init and parameter.endswith((".projection.weight", ".down.weight")):
             deviation /= math.sqrt(2 * config.layers)
         for name, shape in shapes.items():

@@ -30,7 +30,7 @@ class Weight(Protocol):
 def packable_layers(model: GPT) -> Iterator[tuple[str, LoRALinear]]:
     """The head and the routers are small, and their errors count most, so they are never quantised."""
     for name, layer in model.blocks.named_modules(prefix="blocks"):
-        if isinstance(layer, LoRALinear) and "router" not in layer.parts and getattr(layer, "packable", True):
+        if isinstance(layer, LoRALinear) and getattr(layer, "packable", True):
             yield name, layer
 
 
