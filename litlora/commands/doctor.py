@@ -27,7 +27,7 @@ from litlora.parallel.gpus import usable_gpus
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|_KEY")
 _SHORTEST_SECRET = 8  # Shorter values are switches, as in TOKENIZERS_PARALLELISM=false.
-_PACKAGES = ("lightning", "triton", "huggingface_hub", "tokenizers", "safetensors", "numpy")
+_PACKAGES = ("lightning", "triton", "fla-core", "huggingface_hub", "tokenizers", "safetensors", "numpy")
 _VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|CC|CXX|PYTORCH_(CUDA_)?ALLOC_CONF|(TORCH_)?NCCL_.*|GLOO_.*")
 _WIDTH, _NAME_WIDTH = 100, 20
 

@@ -22,7 +22,7 @@ from litlora.checkpoint.hub import Source
 from litlora.commands.terminal import warn
 from litlora.errors import OptionError
 from litlora.families import FAMILIES
-from litlora.model.config import Dtypes, ExpertsConfig, LoRAConfig
+from litlora.model.config import DeltaNetConfig, Dtypes, ExpertsConfig, LoRAConfig
 from litlora.model.fast_paths import FAST_PATHS, Case, FastPaths, Outcome
 from litlora.parallel.devices import Devices, release_memory
 from litlora.parallel.fabric import Ranks, all_gather
@@ -55,7 +55,10 @@ class Check:
 def small_models() -> list[Checkpoint]:
     """A Llama, and the same with each feature that has kernels of its own."""
     llama = FAMILIES["llama"].gpt_config(_SMALL_LLAMA)
-    configs = [llama, replace(llama, score_cap=50.0), replace(llama, experts=ExpertsConfig(4, per_token=2, width=256))]
+    block, (attention,) = llama.blocks[0], llama.attentions
+    mixers = replace(attention, score_cap=50.0), replace(attention, head_size=512), DeltaNetConfig(2, 4, 128, 128, 4)
+    blocks = [*(replace(block, mixer=mixer) for mixer in mixers), replace(block, experts=ExpertsConfig(4, 2, 256))]
+    configs = [llama, *(replace(llama, blocks=(other,)) for other in blocks)]
     return [Checkpoint(Source(Path()), "llama", config, None) for config in configs]
 
 
@@ -134,7 +137,8 @@ def device(devices: Devices) -> Check:
 def model(checkpoint: Checkpoint, devices: Devices) -> Check:
     """Without its name, which may be private."""
     config, precision = checkpoint.config, native_precision(torch.device(devices.type))
-    shape = f"width {config.width}, {config.heads} heads of {config.head_size}, vocabulary {config.vocab_size:,}"
+    heads = dict.fromkeys(f"{mixer.heads} heads of {mixer.head_size}" for mixer in config.attentions)
+    shape = ", ".join([f"width {config.width}", *heads, f"vocabulary {config.vocab_size:,}"])
     dtype = str(Dtypes.of(precision).weights).removeprefix("torch.")
     return Check("model", "ok", f"{checkpoint.model_type}, {shape}, in {dtype}")
 

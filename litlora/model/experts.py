@@ -13,7 +13,7 @@ from litlora.model.lora import LoRALinear
 from litlora.ops.dropout import keyed_dropout
 from litlora.ops.grouped_matmul import grouped_matmul, groups_dequantised_at_once, sort_by_expert
 
-_ALIGNMENT = 8  # Columns. Torch's grouped matmul needs rows that are multiples of 16 bytes.
+BIAS_COLUMNS = 8  # One is used. Torch's grouped matmul needs rows that are multiples of 16 bytes.
 
 
 class Route(NamedTuple):
@@ -121,5 +121,5 @@ class ExpertLinear(LoRALinear):
 
 
 def _with_column(matrix: Tensor | None, column: Tensor) -> Tensor:
-    columns = F.pad(column, (0, _ALIGNMENT - 1))
+    columns = F.pad(column, (0, BIAS_COLUMNS - 1))
     return columns if matrix is None else torch.cat([matrix, columns], 1)

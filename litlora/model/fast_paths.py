@@ -1,6 +1,6 @@
 """The table of fast paths (optimised kernels, torch.compile and CUDA graphs), and the choice among them.
 
-A path is used only after its check in `fast_path_checks.py` has matched a plain reference on the device.
+A path is used only after its check in `fast_path_checks/` has matched a plain reference on the device.
 """
 
 import gc
@@ -9,12 +9,16 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any
 
 import torch
+from packaging.version import Version
 
 from litlora.errors import OptionError
-from litlora.model import fast_path_checks as checks
-from litlora.model.fast_path_checks import Case
+from litlora.model.config import AttentionConfig
+from litlora.model.fast_path_checks import blocks, kernels
+from litlora.model.fast_path_checks.case import Case, Failure, on_device
 from litlora.model.gpt import GPT
 from litlora.ops.kernels import set_use
 
@@ -33,20 +37,47 @@ class FastPath:
     needs_16_bits: bool = False
     needs_triton: bool = False
     lacks: Callable[[Case], str | None] = lambda case: None  # Any other unmet need, to follow "it needs"
-    variant: Callable[[Case], tuple[Hashable, ...]] = lambda case: ()  # The op's further arguments to `kernels.uses`
+    # Each of the ops' further arguments to `uses` that the check covers
+    variants: Callable[[Case], Collection[tuple[Hashable, ...]]] = lambda case: [()]
     undo: Callable[[], None] = lambda: None  # Reverts what its check has switched on in torch
     training_only: bool = False
     on_demand: bool = False  # Its check is slow, so it runs only once a plan wants the path
     opt_out: str = ""  # The flag to suggest when the user asked for the path and can't have it
 
 
-def _attention_variant(case: Case) -> tuple[Hashable, ...]:
-    return case.dtype, case.model.config.head_size
+def _attention_path(
+    name: str, fallback: str, applies: Callable[[AttentionConfig, Case], object], **more: Any
+) -> FastPath:
+    """A model may have heads of several sizes, each of which gets the best kernel that takes it."""
+
+    def lacks(case: Case) -> str | None:
+        sizes = " or ".join({str(mixer.head_size) for mixer in case.model.config.attentions})
+        limit = "" if name == "efficient_attention" else "of up to 256 "
+        return None if kernels.attentions_of(name, case) else f"heads {limit}in multiples of 8, not {sizes}"
+
+    return FastPath(
+        name,
+        getattr(kernels, name),
+        fallback,
+        applies=lambda case: any(applies(mixer, case) for mixer in case.model.config.attentions),
+        lacks=lacks,
+        variants=lambda case: {(case.dtype, mixer.head_size) for mixer in kernels.attentions_of(name, case)},
+        **more,
+    )
 
 
-def _flash_lacks(case: Case) -> str | None:
-    size = case.model.config.head_size
-    return f"heads of up to 256 in multiples of 8, not {size}" if size % 8 or size > 256 else None
+def _fla_lacks(case: Case) -> str | None:
+    if max(mixer.key_size for mixer in kernels.delta_nets(case)) > 256:
+        return "keys of up to 256"
+    if not case.device_present:
+        return None
+    if not any(Version(found.version) >= Version("0.6.2") for found in metadata.distributions(name="fla-core")):
+        return "the fla-core package, 0.6.2 or later: pip install -U fla-core"
+    import triton
+
+    # By fla's own guards, earlier ones give wrong gradients on Hopper, and illegal memory accesses on Blackwell.
+    too_old = case.capability >= (9, 0) and Version(triton.__version__) < Version("3.7.1")
+    return "Triton 3.7.1 or later on this GPU, which comes with a later torch" if too_old else None
 
 
 def _flash_3_lacks(case: Case) -> str | None:
@@ -67,7 +98,7 @@ def _compiler_lacks(case: Case) -> str | None:
 
 def _graphs_lack(case: Case) -> str | None:
     """The reference ops read segment and expert sizes on the host, which a graph would freeze at its capture."""
-    if not case.used & {"flash_attention", "efficient_attention", "capped_attention"}:
+    if not all(kernels.attention_kernel(mixer, case.used) for mixer in case.model.config.attentions):
         return "an attention kernel for packed batches"
     return "the experts' Triton kernels" if case.model.config.experts and "experts_triton" not in case.used else None
 
@@ -75,92 +106,95 @@ def _graphs_lack(case: Case) -> str | None:
 def _eight_bit_path(kind: str, capability: tuple[int, int]) -> FastPath:
     return FastPath(
         kind,
-        checks.eight_bit_matmul,
+        kernels.eight_bit_matmul,
         "",
         # A CPU runs the reference.
         applies=lambda case: case.model.dtypes.matmul == kind and case.device.type != "cpu",
         min_capability=capability,
         needs_16_bits=True,
         needs_triton=True,
-        variant=lambda case: (case.dtype,),
+        variants=lambda case: [(case.dtype,)],
         opt_out="--matmul exact",
     )
 
 
 # A path may depend on earlier ones. Before compute capability 8.0, Triton's matmuls don't use the tensor cores.
 _PATHS = (
-    FastPath("triton", checks.triton_launcher, "torch's own kernels, uncompiled"),
-    FastPath(
+    FastPath("triton", kernels.triton_launcher, "torch's own kernels, uncompiled"),
+    _attention_path(
         "flash_attention",
-        checks.flash_attention,
         "the memory-efficient kernel",
-        applies=lambda case: not case.model.config.score_cap,
+        lambda mixer, case: not mixer.score_cap,
         min_capability=(8, 0),
         needs_16_bits=True,
-        lacks=_flash_lacks,
-        variant=_attention_variant,
     ),
     FastPath(
         "flash_attention_3",
-        checks.flash_attention_3,
+        kernels.flash_attention_3,
         "FlashAttention 2",
         applies=lambda case: "flash_attention" in case.used,
         lacks=_flash_3_lacks,
-        undo=checks.restore_flash_attention_2,
+        undo=kernels.restore_flash_attention_2,
     ),
-    FastPath(
+    _attention_path(
         "efficient_attention",
-        checks.efficient_attention,
         "torch's attention on one example at a time",
-        applies=lambda case: not case.model.config.score_cap and "flash_attention" not in case.used,
-        lacks=lambda case: "heads in multiples of 8" if case.model.config.head_size % 8 else None,
-        variant=_attention_variant,
+        lambda mixer, case: not mixer.score_cap and not kernels.attention_kernel(mixer, case.used),
         training_only=True,
     ),
-    FastPath(
+    _attention_path(
         "capped_attention",
-        checks.capped_attention,
         "tiled matmuls",
-        applies=lambda case: case.model.config.score_cap,
+        lambda mixer, case: mixer.score_cap,
         min_capability=(8, 0),
         needs_16_bits=True,
         needs_triton=True,
-        lacks=_flash_lacks,
-        variant=_attention_variant,
     ),
-    FastPath("cross_entropy", checks.cross_entropy, "torch's softmax", needs_triton=True),
+    FastPath(
+        "delta_rule",
+        kernels.delta_rule,
+        "the scan from torch's matmuls",
+        applies=kernels.delta_nets,
+        min_capability=(8, 0),
+        needs_16_bits=True,
+        needs_triton=True,
+        lacks=_fla_lacks,
+        variants=lambda case: {(case.dtype, mixer.key_size, mixer.value_size) for mixer in kernels.delta_nets(case)},
+    ),
+    FastPath("cross_entropy", kernels.cross_entropy, "torch's softmax", needs_triton=True),
     FastPath(
         "float32_gradients",
-        checks.float32_gradients,
+        kernels.float32_gradients,
         "a cast after the matmul",
         applies=lambda case: case.dtype != torch.float32,
         training_only=True,
     ),
     FastPath(
-        "dequantise", checks.dequantise, "torch's own kernels", applies=checks.quantised_layers, needs_triton=True
+        "dequantise", kernels.dequantise, "torch's own kernels", applies=kernels.quantised_layers, needs_triton=True
     ),
     FastPath(
         "packed_matmul",
-        checks.packed_matmul,
+        kernels.packed_matmul,
         "dequantised weights for each generated token",
-        applies=checks.quantised_layers,
+        applies=kernels.quantised_layers,
         needs_triton=True,
     ),
-    FastPath("decode", checks.decode, "torch's own kernels between a generated token's matmuls", needs_triton=True),
+    FastPath("decode", kernels.decode, "torch's own kernels between a generated token's matmuls", needs_triton=True),
     FastPath(
         "decode_attention",
-        checks.decode_attention,
+        kernels.decode_attention,
         "torch's attention over the KV cache",
+        applies=lambda case: case.model.config.attentions,
         min_capability=(8, 0),
         needs_16_bits=True,
         needs_triton=True,
-        variant=_attention_variant,
+        variants=lambda case: {(case.dtype, mixer.head_size) for mixer in case.model.config.attentions},
     ),
     _eight_bit_path("int8", (8, 0)),
     _eight_bit_path("fp8", (8, 9)),
     FastPath(
         "experts_triton",
-        checks.experts_triton,
+        kernels.experts_triton,
         "one matmul for each expert",
         applies=lambda case: case.model.config.experts,
         min_capability=(8, 0),
@@ -168,15 +202,15 @@ _PATHS = (
     ),
     FastPath(
         "grouped_mm",
-        checks.grouped_mm,
+        kernels.grouped_mm,
         "the next best kernel for experts",
         applies=lambda case: case.model.config.experts,
         lacks=_grouped_mm_lacks,
-        variant=lambda case: (case.dtype,),
+        variants=lambda case: [(case.dtype,)],
     ),
     FastPath(
         "compile",
-        checks.compiled_blocks,
+        blocks.compiled_blocks,
         "the uncompiled model",
         devices=("cpu", "cuda"),
         lacks=_compiler_lacks,
@@ -186,7 +220,7 @@ _PATHS = (
     ),
     FastPath(
         "cuda_graphs",
-        checks.graphed_blocks,
+        blocks.graphed_blocks,
         "eager kernel launches",
         lacks=_graphs_lack,
         training_only=True,
@@ -220,7 +254,7 @@ class FastPaths:
         gather: Callable[[Outcome], list[Outcome]] = lambda outcome: [outcome],
         training: bool = True,
     ) -> None:
-        self._case, self._say, self._gather = case, say, gather
+        self._case, self._say, self._gather = replace(case, training=training), say, gather
         self._required: set[str] = set()
         self.outcomes: dict[str, Outcome] = {}  # Of the paths that the model has a use for
         for path in FAST_PATHS.values():
@@ -271,7 +305,7 @@ class FastPaths:
             outcome = replace(outcome, reason=f"on rank {rank}, {outcome.reason}")
         self.outcomes[path.name] = outcome
         if self._case.device_present:
-            set_use(path.name, self._case.device, *path.variant(self._case), used=outcome.used)
+            _switch(path, self._current_case(), outcome.used)
             if not outcome.used:
                 path.undo()
         if path.name in self._required:
@@ -290,17 +324,22 @@ def _unmet_need(path: FastPath, case: Case) -> str | None:
     return "Triton" if path.needs_triton and "triton" not in case.used else path.lacks(case)
 
 
+def _switch(path: FastPath, case: Case, used: bool) -> None:
+    for variant in path.variants(case):
+        set_use(path.name, case.device, *variant, used=used)
+
+
 def _run_check(path: FastPath, case: Case) -> Outcome:
-    set_use(path.name, case.device, *path.variant(case), used=True)  # So that the check goes through the op itself.
+    _switch(path, case, True)  # So that the check goes through the op itself.
     try:
-        with torch.inference_mode(False), torch.enable_grad(), checks.on_device(case.device):
+        with torch.inference_mode(False), torch.enable_grad(), on_device(case.device):
             path.check(case)
-    except checks.Failure as failure:
+    except Failure as failure:
         return Outcome(path.name, str(failure), failed=True)
     except Exception as error:  # Compilers, drivers and other people's packages each raise their own kinds.
         return Outcome(path.name, failure_reason(error), failed=True)
     finally:
-        set_use(path.name, case.device, *path.variant(case), used=False)
+        _switch(path, case, False)
         if path.on_demand:
             gc.collect()  # A compiled block is in a reference cycle.
     return Outcome(path.name)

@@ -48,6 +48,8 @@ def attention(
     window_is_safe = not sliding or batch.key_index is None
     if cap is None and batch.fixed_shape and window_is_safe and uses("efficient_attention", *kind):
         return efficient_attention(q, k, v, batch, window, scale, sinks)
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("This attention reads the segments on the host, so a CUDA graph can't capture it")
     # On a CPU, torch's kernel is slow in bfloat16 and computes the scores outside a window too.
     slow = q.is_cpu and len(q) > 1 and (q.dtype == torch.bfloat16 or sliding)
     holds_all_scores = q.is_mps and q.shape[-1] > 256

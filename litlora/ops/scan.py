@@ -7,16 +7,19 @@ T tokens, S segments, H value heads, G key heads, E key size, F value size. H / 
 """
 
 import bisect
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from litlora.batch import Batch
 from litlora.ops.attention import gather_rows, segment_of_each_token
+from litlora.ops.kernels import uses
 
 _EPSILON = 1e-6
 _NEGLIGIBLE = -30.0  # A lower log-decay leaves nothing that float32 can hold, and would make slow subnormal numbers.
@@ -62,17 +65,38 @@ def gated_delta_rule(
     states: Tensor | None = None,  # (S, H, E, F), of a cache
 ) -> Tensor:
     """A segment with a past starts from its row of `states`, and every segment leaves its final state there."""
-    inputs = q, k, v, log_decay, beta
     if v.is_meta:
-        return _Traced.apply(*inputs)
-    if batch.fixed_shape and states is None:
-        return _as_one_run(inputs, batch)
-    runs = split_into_runs(batch, cached=states is not None)
-    return _scan(inputs, runs, states)
+        return _Traced.apply(q, k, v, log_decay, beta)
+    if not uses("delta_rule", v.device, v.dtype, k.shape[2], v.shape[2]):
+        return torch_delta_rule(q, k, v, log_decay, beta, batch, states)
+    from litlora.ops.triton import scan
+
+    run = functools.partial(_over_batch, scan.fla_scan, batch, states)
+    if batch.key_index is None or not torch.is_grad_enabled():
+        return run(q, k, v, log_decay, beta)
+    # Or the kernels would save a state for every segment, or inputs for every key.
+    return checkpoint(run, q, k, v, log_decay, beta, use_reentrant=False, preserve_rng_state=False)
+
+
+def torch_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch, states: Tensor | None = None
+) -> Tensor:
+    """From batched matmuls over chunks of tokens, for every device."""
+    return _over_batch(_scan, batch, states, q, k, v, log_decay, beta)
 
 
 def gated_delta_step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor) -> Tensor:
     """Decoding: one token for each row of `states`, which are updated in place."""
+    if not uses("decode", v.device):
+        return gated_delta_step_reference(q, k, v, log_decay, beta, states)
+    from litlora.ops.triton import decode
+
+    return decode.gated_delta_step(q, k, v, log_decay, beta, states, _EPSILON)
+
+
+def gated_delta_step_reference(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor
+) -> Tensor:
     q, k = _by_value_head(q, v), _by_value_head(k, v)
     states.mul_(log_decay.exp()[..., None, None])
     states.addcmul_(k.mT, beta[..., None, None] * (v[:, :, None] - k @ states))
@@ -115,21 +139,25 @@ def split_into_runs(batch: Batch, cached: bool = False) -> list[Run]:
     ]
 
 
-def _as_one_run(inputs: Sequence[Tensor], batch: Batch) -> Tensor:
-    """For CUDA graphs, which can't follow `segments`: a decay to nothing restarts the state at each example.
+def _over_batch(scan: Callable[..., Tensor], batch: Batch, states: Tensor | None, *inputs: Tensor) -> Tensor:
+    """A CUDA graph can't follow `segments`. So a fixed shape is one run, whose state decays to nothing between examples.
 
-    A shared prefix is scanned again for each segment that reads it, as attention reads its keys again.
+    There a shared prefix is scanned again for each segment that reads it, as attention reads its keys again.
     """
+    if not batch.fixed_shape or states is not None:
+        return scan(inputs, split_into_runs(batch, cached=states is not None), states)
     q, k, v, log_decay, beta = inputs
     inputs = q, k, v, log_decay.masked_fill(batch.positions[:, None] == 0, _NEGLIGIBLE), beta
     if batch.key_index is None:
-        return _scan(inputs, [Run(len(v), None)], None)
-    y = _scan([gather_rows(x, batch.key_index) for x in inputs], [Run(len(batch.key_index), None)], None)
+        return scan(inputs, None, None)
+    y = scan([gather_rows(x, batch.key_index) for x in inputs], None, None)
     segments, offsets = segment_of_each_token(batch)
     return y.index_select(0, (batch.key_bounds[1:] - batch.token_bounds.diff())[segments] + offsets)
 
 
-def _scan(inputs: Sequence[Tensor], runs: list[Run], states: Tensor | None) -> Tensor:
+def _scan(inputs: Sequence[Tensor], runs: Sequence[Run] | None, states: Tensor | None) -> Tensor:
+    """Without `runs`, all tokens are one."""
+    runs = runs or [Run(len(inputs[0]), None)]
     size, per_tile = _CPU_SIZES if inputs[0].is_cpu else _GPU_SIZES
     chunks, last_chunks = [], []
     for tokens, parent in runs:

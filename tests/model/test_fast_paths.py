@@ -31,7 +31,7 @@ def empty_model(folder, precision="32-true", matmul="exact", quantize=None, lora
 
 
 def flash_is_on(model, device=tiny.CPU):
-    return uses("flash_attention", device, model.dtypes.weights, model.config.head_size)
+    return uses("flash_attention", device, model.dtypes.weights, model.config.attentions[0].head_size)
 
 
 class WrongGradient(torch.autograd.Function):

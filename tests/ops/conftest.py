@@ -1,9 +1,11 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from litlora.model import fast_paths
+from litlora.model.config import AttentionConfig, DeltaNetConfig
 
 _ON_A_GPU = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16", "float16")]
 
@@ -13,7 +15,12 @@ class _WhateverTheCardHas:
         name, device, dtype, head_size = (*key, None, None)[:4]
         if device.type != "cuda" or name not in fast_paths.FAST_PATHS:
             return False
-        model = SimpleNamespace(dtypes=SimpleNamespace(weights=dtype), config=SimpleNamespace(head_size=head_size))
+        config = SimpleNamespace(
+            attentions=[AttentionConfig(1, 1, head_size or 8)], mixers=[DeltaNetConfig(1, 1, 8, 8, 4)]
+        )
+        if name == "capped_attention":
+            config.attentions = [replace(config.attentions[0], score_cap=1.0)]
+        model = SimpleNamespace(dtypes=SimpleNamespace(weights=dtype), config=config)
         case = fast_paths.Case(model, device, torch.cuda.get_device_capability(device), used={"triton"})
         return fast_paths._unmet_need(fast_paths.FAST_PATHS[name], case) is None
 

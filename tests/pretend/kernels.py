@@ -2,13 +2,14 @@
 
 import copy
 import functools
+import os
 import re
 
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 from triton import next_power_of_2
-from triton.runtime import jit
+from triton.runtime import Autotuner, jit
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.pretend import SHORTCUTS
@@ -60,6 +61,14 @@ def install() -> None:
             if not warmup:
                 _submit_kernel(kernel, grid, arguments, options)
         return compiled
+
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # The choice below must not be kept for a real card.
+
+    @wrap(Autotuner, "prune_configs")
+    def _(prune, tuner, options):
+        return prune(options)[:1]  # Every variant would be compiled, and all take 1 ms.
+
+    Autotuner._bench = lambda *arguments, **options: [1.0] * 3
 
     @wrap(CachingAutotuner, "run")
     def _(run, tuner, *arguments, **options):

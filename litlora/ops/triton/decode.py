@@ -9,7 +9,7 @@ from litlora.batch import Batch
 from litlora.ops.activation import SWIGLU_LIMIT, SWIGLU_SLOPE
 from litlora.ops.triton.softmax import tanh
 
-_COLUMNS = 1024
+_COLUMNS, _STATE_COLUMNS = 1024, 32
 _LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 _KEY_TILE = 2**13  # Elements. Two tiles each of keys and values fit the 99 KiB of shared memory that every card has.
 
@@ -141,4 +141,48 @@ def gated_activation(x: Tensor, kind: str, interleaved: bool = False) -> Tensor:
     y = x.new_empty(len(x), x.shape[1] // 2)
     grid = len(y), triton.cdiv(y.shape[1], _COLUMNS)
     gated_activation_kernel[grid](x.contiguous(), y, y.shape[1], kind, interleaved, _COLUMNS, enable_fp_fusion=False)
+    return y
+
+
+@triton.jit
+def _unit(x: tl.tensor, place: tl.tensor, E: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
+    values = tl.load(x + place, place < E, 0.0).to(tl.float32)
+    return (values * tl.rsqrt(tl.sum(values * values) + EPSILON))[:, None]
+
+
+@triton.jit
+def delta_step_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, log_decay: tl.tensor, beta: tl.tensor, states: tl.tensor, y: tl.tensor,
+    q_row: tl.tensor, q_head: tl.tensor, k_row: tl.tensor, k_head: tl.tensor, v_row: tl.tensor, v_head: tl.tensor,
+    SHARING: tl.constexpr, E: tl.constexpr, F: tl.constexpr, EPSILON: tl.constexpr, PADDED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes some columns of one head's state, which it reads and writes once."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    own, place = (row * tl.num_programs(1) + head).to(tl.int64), tl.arange(0, PADDED)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    query = _unit(q + row * q_row + head // SHARING * q_head, place, E, EPSILON)
+    key = _unit(k + row * k_row + head // SHARING * k_head, place, E, EPSILON)
+    value = tl.load(v + row * v_row + head * v_head + column, column < F, 0.0).to(tl.float32)
+    tile, inside = (
+        states + (own * E + place[:, None]) * F + column[None, :],
+        (place[:, None] < E) & (column[None, :] < F),
+    )
+    state = tl.load(tile, inside, 0.0) * tl.exp(tl.load(log_decay + own).to(tl.float32))
+    state += key * (tl.load(beta + own).to(tl.float32) * (value - tl.sum(key * state, 0)))[None, :]
+    tl.store(tile, state, inside)
+    tl.store(y + own * F + column, (tl.sum(query * state, 0) * E**-0.5).to(y.dtype.element_ty), column < F)
+
+
+def gated_delta_step(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, epsilon: float
+) -> Tensor:
+    """`q`, `k` and `v` may be views, as in `rotate_and_cache`. `states` is contiguous."""
+    (rows, heads, size, width), y = states.shape, v.new_empty(v.shape)
+    delta_step_kernel[rows, heads, triton.cdiv(width, _STATE_COLUMNS)](
+        *(q, k, v, log_decay.contiguous(), beta.contiguous(), states, y),
+        *(stride for part in (q, k, v) for stride in part.stride()[:2]),
+        *(heads // k.shape[1], size, width, epsilon, triton.next_power_of_2(size), _STATE_COLUMNS),
+        enable_fp_fusion=True,
+    )
     return y
