@@ -140,7 +140,7 @@ def split_into_runs(batch: Batch, cached: bool = False) -> list[Run]:
 
 
 def _over_batch(scan: Callable[..., Tensor], batch: Batch, states: Tensor | None, *inputs: Tensor) -> Tensor:
-    """A CUDA graph can't follow `segments`. So a fixed shape is one run, whose state decays to nothing between examples.
+    """A CUDA graph can't follow `segments`. So a fixed shape is one run, with a decay to nothing between examples.
 
     There a shared prefix is scanned again for each segment that reads it, as attention reads its keys again.
     """

@@ -12,8 +12,9 @@ from litlora.model.fast_path_checks import kernels
 from litlora.model.fast_path_checks.case import TOKENS, TOLERANCES, Case, packed_batch, require_agreement
 from litlora.model.fast_path_checks.random_weights import randomise
 from litlora.model.graphs import CudaGraphs
+from litlora.model.kinds import block_kinds
 from litlora.model.lora import CastAdapters
-from litlora.model.transforms import block_kinds, compile_between_linears, compile_block, keep_compiled_code
+from litlora.model.transforms import compile_between_linears, compile_block, keep_compiled_code
 from litlora.ops.dropout import KEY_RANGE
 
 _EIGHT_BIT_TOLERANCE = 0.15  # Where two versions round to 8 bits at different points
