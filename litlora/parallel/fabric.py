@@ -59,6 +59,8 @@ class Ranks:
         self.index, self.device = self.fabric.global_rank, self.fabric.device
         if self.count > 1:
             self._cpu_group = dist.new_group(backend="gloo")
+            # Kept for reuse, since each of NCCL's groups takes memory on the device.
+            self._subgroups: dict[object, dist.ProcessGroup | None] = {(tuple(range(self.count)),): dist.group.WORLD}
 
     def setup_module(self, model: Model, parallelize: Callable[[Model], Model]) -> nn.Module:
         """Fabric calls `parallelize` as its strategy's `parallelize_fn`. With one device there is no such strategy."""
@@ -83,10 +85,12 @@ class Ranks:
 
     def subgroup(self, groups: Iterable[Iterable[int]]) -> dist.ProcessGroup | None:
         """Every rank names the same groups of ranks, and gets the one that it is in, if any."""
-        own = dist.new_subgroups_by_enumeration([list(group) for group in groups], PATIENCE)[0]
-        if own is not None:  # NCCL needs a collective of all its ranks before two of them may send to each other.
-            dist.all_reduce(torch.zeros(1, device=self.device), group=own)
-        return own
+        key = tuple(map(tuple, groups))
+        if key not in self._subgroups:
+            own = self._subgroups[key] = dist.new_subgroups_by_enumeration(list(map(list, key)), PATIENCE)[0]
+            if own is not None:  # NCCL needs a collective of all its ranks before two of them may send to each other.
+                dist.all_reduce(torch.zeros(1, device=self.device), group=own)
+        return self._subgroups[key]
 
     def connect(self) -> None:
         """Call this under a `Watchdog`, which from here on takes the place of the backend's timeout.

@@ -116,6 +116,8 @@ def _environment(rank: int, ranks: int) -> dict[str, str]:
     defaults = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
     return {
         **defaults,
+        # A pipeline's schedule is right with its sends in one order, which is what this warns of.
+        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
         **os.environ,
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),

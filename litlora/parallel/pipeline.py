@@ -6,6 +6,7 @@ both from step to step. So `_ScheduledStage` gives the schedule its sends and re
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,6 +23,9 @@ from litlora.parallel.stage import CarrySpec, Stage
 from litlora.parallel.watchdog import heartbeat
 
 ForwardBackward = Callable[[Callable[[Batch], Tensor], Batch], None]  # Given the model, and a micro-batch
+
+# Torch 2.16 advises another NCCL backend for every stage, which is not for users to choose.
+logging.getLogger("torch.distributed.pipelining._p2p").setLevel(logging.ERROR)
 
 
 def _with_gradients(spec: CarrySpec) -> CarrySpec:

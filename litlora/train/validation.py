@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.data.batches import count_steps
+from litlora.data.batches import count_steps, count_tokens
 from litlora.data.examples import Examples
 from litlora.errors import CheckpointError
 from litlora.files import read_json, write_json
@@ -150,7 +150,7 @@ class Validator:
         self._order = np.random.default_rng(self._seed).permutation(self._examples.row_count)
         self._sizes = np.diff(self._examples.example_bounds[self._examples.row_bounds])[self._order]
         periodic = (metrics.steps - 1) // self._interval
-        trained = _total_tokens(inputs.train, inputs.options, metrics.steps)
+        trained = count_tokens(inputs.train, inputs.options.train)
         self._first_rows, self._rows = rows_to_read(self._sizes, trained, periodic, inputs.options)
         if periodic and self._rows < len(self._order) and self._options.max_iters is None:
             report(
@@ -229,10 +229,6 @@ class Validator:
         choice = self._options.evaluate_example
         drawn = int(np.random.default_rng([self._seed, self._metrics.step]).integers(len(examples.lengths)))
         return examples.prompt(choice if isinstance(choice, int) else 0 if choice == "first" else drawn)
-
-
-def _total_tokens(train: Examples, options: FinetuneOptions, steps: int) -> float:
-    return len(train.tokens) * steps / math.ceil(train.row_count / options.train.global_batch_size)
 
 
 def rows_to_read(sizes: np.ndarray, trained_tokens: float, periodic: int, options: FinetuneOptions) -> tuple[int, int]:

@@ -70,7 +70,7 @@ def test_compiled_and_sharded(expected, setups, tmp_path):
     name = "untied, last two blocks"
     runs = {
         policy: setups[name] | {"wrap_policy": policy, "compile": True, "grad_checkpoint": policy != "ignored_states"}
-        for policy in POLICIES[:3]
+        for policy in (*POLICIES[:3], "pipeline")
     }
     for result in run_together(runs, 2, tmp_path).values():
         assert result.plan.compile
@@ -86,7 +86,10 @@ def test_8_bit_matmuls_under_every_policy(matmul, expected, setups, tmp_path):
     alone = run_together({name: options}, 1, tmp_path / "alone")[name]
     assert alone.train_loss == pytest.approx(expected[name].train_loss, rel=0.02)
     assert alone.train_loss != pytest.approx(expected[name].train_loss, rel=1e-5)
-    runs = {policy: options | {"wrap_policy": policy, "grad_checkpoint": policy == "block"} for policy in POLICIES}
+    runs = {
+        policy: options | {"wrap_policy": policy, "grad_checkpoint": policy == "block"}
+        for policy in (*POLICIES, "pipeline")
+    }
     for result in run_together(runs, 2, tmp_path).values():
         assert result.train_loss[0] == pytest.approx(alone.train_loss[0], rel=2e-6)
         assert result.train_loss == pytest.approx(alone.train_loss, rel=2e-3 if matmul == "int8" else 1e-2)

@@ -76,7 +76,7 @@ def test_the_command_shards_and_compiles_on_two_gpus(options, on_the_cpu, tmp_pa
 def test_every_policy_on_two_gpus_has_the_cpus_losses(options, on_the_cpu, tmp_path):
     runs = {
         policy: options | {"wrap_policy": policy, "compile": False, "grad_checkpoint": policy != "ignored_states"}
-        for policy in ("none", "block", "ignored_states", "frozen_linear")
+        for policy in ("none", "block", "ignored_states", "frozen_linear", "pipeline")
     }
     for policy, result in run_together(runs, 2, tmp_path).items():
         assert result.plan.wrap_policy == policy and result.plan.precision != "32-true"

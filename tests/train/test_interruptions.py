@@ -75,7 +75,7 @@ def test_sigterm_to_one_rank_of_a_launcher_saves_for_all(options, uninterrupted,
 
 @pytest.mark.slow
 def test_ctrl_c_reaches_the_ranks_that_we_started(options, tmp_path):
-    with Command(options | {"devices": 2, "train.max_steps": 10**5}, tmp_path) as command:
+    with Command(options | {"devices": 2, "wrap_policy": "pipeline", "train.max_steps": 10**5}, tmp_path) as command:
         command.wait_for("step 1/")
         family = command.family()
         family[0].send_signal(signal.SIGINT)
@@ -88,15 +88,20 @@ def stuck_for_good():
     time.sleep(1000)
 
 
+def stuck_in_the_next_forward_pass():
+    torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: stuck_for_good())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "action", "message"),
     [
         ("block", stuck_for_good, r"Error: Rank 1 hangs in stuck_for_good \(test_interruptions.py:\d+\)\. No rank"),
+        ("pipeline", stuck_in_the_next_forward_pass, r"Error: Rank 1 hangs in stuck_for_good \(.*\d\)\. No rank"),
         ("none", raise_signal(signal.SIGSTOP), "Error: Rank 1 stopped answering"),
         ("none", raise_signal(signal.SIGKILL), "Error: Rank 1 stopped answering"),
     ],
-    ids=["stuck", "frozen", "dead"],
+    ids=["stuck", "stuck in a stage", "frozen", "dead"],
 )
 def test_a_hung_or_dead_rank_is_named_without_a_supervisor(policy, action, message, options, tmp_path):
     prepare = functools.partial(during_step, 4, action, rank=1)

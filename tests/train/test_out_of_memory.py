@@ -30,16 +30,17 @@ def allocate_too_much(*_):
 
 def shrink_memory(set_attribute=setattr, rank=None):
     """From step 4 on, the first plan's micro-batches fail half-way through the backward pass, with gradients added."""
-    accumulate, now = Trainer.accumulate, {}
+    now = {}
 
-    def cramped(self, micro_batch):
+    def cramped(self, accumulate, *arguments):
         first_plan = now.setdefault("plan", self.plan)
         if "short" not in now or self.plan != first_plan or rank not in (None, self.ranks.index):
-            return accumulate(self, micro_batch)
-        with self.model.blocks[1].register_full_backward_pre_hook(allocate_too_much):
-            return accumulate(self, micro_batch)
+            return accumulate(self, *arguments)
+        with self.model.blocks[2 if self.plan.stages else 1].register_full_backward_pre_hook(allocate_too_much):
+            return accumulate(self, *arguments)
 
-    set_attribute(Trainer, "accumulate", cramped)
+    for name in ("accumulate", "accumulate_pipelined"):
+        set_attribute(Trainer, name, functools.partialmethod(cramped, getattr(Trainer, name)))
     during_step(4, lambda: now.update(short=True), set_attribute)
 
 
@@ -66,9 +67,10 @@ def run_short_of_memory_at_first(job, report):
 
 
 @pytest.mark.slow
-def test_sharded_ranks_restart_from_the_last_checkpoint(options, roomy, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("policy", ["block", "pipeline"])
+def test_sharded_ranks_restart_from_the_last_checkpoint(policy, options, roomy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(attempts, "run", run_short_of_memory_at_first)
-    sharded = {"devices": 2, "wrap_policy": "block", "train.save_interval": 1}
+    sharded = {"devices": 2, "wrap_policy": policy, "train.save_interval": 1}
     result = litlora.finetune_lora(**options | sharded, out_dir=tmp_path)
     printed = capsys.readouterr().out
     assert re.search(r"Rank 1 ran out of memory, so the run starts again from .*step-00000[23] with a tighter", printed)
