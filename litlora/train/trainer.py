@@ -13,17 +13,16 @@ from torch import Tensor
 from litlora.batch import Batch
 from litlora.data.batches import GlobalBatch, Packing
 from litlora.data.examples import Examples
-from litlora.generation.engine import cached_model, generate, greedy
+from litlora.generation.engine import Engine, generate
+from litlora.model.adapted import AdaptedModel
 from litlora.model.gpt import GPT
 from litlora.model.graphs import CudaGraphs
 from litlora.model.transforms import (
     ActivationCheckpointing,
-    cache_adapter,
     compile_between_linears,
     compile_blocks,
     keep_compiled_code,
     offload_weight,
-    uncache_adapter,
 )
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.fsdp import reshard, shard
@@ -217,35 +216,27 @@ class Trainer:
     ) -> list[list[int]]:
         """Greedy answers. A sharded model needs every rank, so all generate, and all take rank 0's tokens."""
 
-        def choose(logits: Tensor) -> list[int]:
+        def agree(tokens: list[int]) -> list[int]:
             heartbeat()
-            return self.ranks.gather(greedy(logits))[0]
+            # A model that has diverged still gets its report.
+            return [max(token, 0) for token in self.ranks.gather(tokens)[0]]
 
         # Even if the plan trains without CUDA graphs, since decoding is always bound by kernel launches.
         may_graph = self.inputs.options.cuda_graphs is not False and self.plan.sharding.holds_all_weights
-        model = cached_model(self.model, may_graph, report)
-        model.device = self.ranks.device  # Only a pipeline's last stage holds the weight that it was taken from.
+        model = AdaptedModel.between_steps(self.model, cast=self._has_room_for_casts())
+        engine = Engine(model, may_graph=may_graph, say=report, agree=agree, device=self.ranks.device)
         # Compiling for new shapes would take longer than generating these few tokens.
-        with torch.compiler.set_stance("force_eager"), self._adapters_cached():
-            answers = generate(model, prompts, max_new_tokens, stop_ids, choose)
+        with torch.compiler.set_stance("force_eager"):
+            answers = generate(engine, prompts, max_new_tokens, stop_ids)
         reshard(self.model)
         return answers
 
-    @contextlib.contextmanager
-    def _adapters_cached(self) -> Iterator[None]:
-        """Cast the adapters once for all generated tokens, if that fits: the plan has not counted this memory."""
+    def _has_room_for_casts(self) -> bool:
+        """Whether the adapters can be cast once for all generated tokens: the plan has not counted this memory."""
         device = self.ranks.device
+        if device.type != "cuda" or self.plan.sharding.shards_adapters:
+            return False
+        torch.cuda.empty_cache()  # What then stays reserved includes the training graphs' pool.
         layers = [layer for layer in self.model.adapted_layers().values() if not layer.lora_a.is_meta]
-        cache_matrices = device.type == "cuda" and not self.plan.sharding.shards_adapters
-        if cache_matrices:
-            torch.cuda.empty_cache()  # What then stays reserved includes the training graphs' pool.
-            casts = sum(layer.lora_a.nbytes + layer.lora_b.nbytes for layer in layers if not layer.cast)
-            needed = torch.cuda.memory_reserved(device) + _CAST_COPIES * casts
-            cache_matrices = needed <= self.plan.memory_limit_gib * GIB
-        try:
-            for layer in layers:
-                cache_adapter(layer, cache_matrices)
-            yield
-        finally:
-            for layer in layers:
-                uncache_adapter(layer)
+        casts = sum(layer.lora_a.nbytes + layer.lora_b.nbytes for layer in layers if not layer.cast)
+        return torch.cuda.memory_reserved(device) + _CAST_COPIES * casts <= self.plan.memory_limit_gib * GIB
