@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from litlora.families import FAMILIES
+from litlora.generation.engine import Engine, generate
+from litlora.model.adapted import AdaptedModel
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.parallel.devices import Devices
 from litlora.parallel.fabric import Ranks
@@ -20,13 +22,17 @@ from tests import tiny
 LORA = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5, dropout=0.2)
 
 
+def answers_of(model):
+    return generate(Engine(AdaptedModel.between_steps(model, cast=False), device=tiny.CPU), [[5, 9, 200], [7]], 3, ())
+
+
 def errors_of_a_stage(folder, ranks):
-    """The relative errors of this rank's gradients and of the logits, for each way to cut the model."""
+    """The relative errors of this rank's gradients, the logits and the answers, for each way to cut the model."""
     whole, checkpoint = tiny.load_model(folder, LORA)
     batches = [tiny.one_batch(tiny.random_examples(lengths), (0, 1))[0] for lengths in ((21, 17), (9,))]
     asking = replace(batches[0], targets=None)
     sum(-whole(batch).sum() for batch in batches).backward()
-    layers, errors = len(whole.blocks), {}
+    answers, layers, errors = answers_of(whole), len(whole.blocks), {}
     for first in range(1, layers - 1):
         model = checkpoint.empty_model(LORA, Dtypes())
         stage = Stage(model, Sharding("pipeline", 3, stages=(first, 1, layers - first - 1)), ranks)
@@ -40,6 +46,7 @@ def errors_of_a_stage(folder, ranks):
         errors[first, "gradients"] = tiny.relative_error(own, {name: whole.get_parameter(name).grad for name in own})
         with torch.no_grad():
             errors[first, "logits"] = tiny.relative_error({"": model(asking)}, {"": whole(asking)})
+        errors[first, "answers"] = int(answers_of(model) != answers)
     return errors
 
 
@@ -55,6 +62,6 @@ def errors(folders):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_pipeline_has_the_whole_models_gradients_and_logits(family, errors):
+def test_a_pipeline_has_the_whole_models_gradients_and_answers(family, errors):
     for found in errors[family]:
         assert found and found == pytest.approx(dict.fromkeys(found, 0), abs=1e-5)

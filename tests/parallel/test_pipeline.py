@@ -112,7 +112,7 @@ def test_a_pipeline_gives_one_ranks_result(ranks, names, setups, expected, tmp_p
     held = [round(rank.weights_gib * GIB) for rank in result.ranks]
     assert [counts["held"] for counts in by_rank] == [counts["read"] for counts in by_rank] == held
     assert sum(held) == expected["last block"].ranks[0].weights_gib * GIB
-    assert max(held) < 1.6 * sum(held) / ranks
+    assert max(held) / sum(held) < 1 / ranks + 0.2  # A block is a seventh of this model, and so is its embedding.
 
     copy_up_to_step_2(outcomes[resumed, "new"][0], tmp_path / "alone" / "0")
     alone = run_together({resumed: setups[resumed] | {"resume": True}}, 1, tmp_path / "alone")[resumed]
