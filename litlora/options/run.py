@@ -26,8 +26,8 @@ class TrainOptions:
     micro_batch_size: int | None = None
     """The most examples in one micro-batch. It changes memory, speed and the amount of gradient accumulation, never the
     result. Default: chosen to fit the memory."""
-    epochs: int | None = None
-    """How many times to go through the data. Default: 1, or as many as `train.max_steps` needs."""
+    epochs: int | float | None = None
+    """How many times to go through the data, such as 2 or 0.5. Default: 1, or as many as `train.max_steps` needs."""
     max_steps: int | None = None
     """Stop after this many optimizer steps."""
     max_time: float | None = None

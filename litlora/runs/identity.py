@@ -26,7 +26,7 @@ _MAY_CHANGE = frozenset(
 )
 # These may change as long as the tokens stay the same.
 _SEEN_IN_THE_TOKENS = frozenset({"data", "train.max_seq_length"})
-_NOT_SEEN_IN_THE_TOKENS = ("data.seed",)  # It orders the rows.
+_NOT_SEEN_IN_THE_TOKENS = ("data.seed", "data.weights")  # They order the rows.
 _READ_DIFFERENTLY = (
     "litlora 0.2 began the run, and tokenised some kinds of row differently (if the files are unchanged, finish "
     "it with litlora 0.2.0, or start a new run from its newest step-* folder with --initial_adapter)"
