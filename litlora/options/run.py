@@ -189,6 +189,8 @@ class FinetuneOptions:
     """Adapt the MLP's linear layers."""
     lora_head: bool = False
     """Adapt the output head. A tied embedding stays as it is."""
+    lora_target_modules: str | list[str] | None = None
+    """Adapt these modules instead, as in PEFT: names such as `q_proj,v_proj`, a regular expression or `all-linear`."""
     lora_layers: int | None = None
     """Adapt only the last N layers, and stop the backward pass there. Default: all."""
     lora_rslora: bool = False
@@ -227,6 +229,13 @@ class FinetuneOptions:
                 refuse_for(option.name, self.method)
         if self.method == "full" and self.wrap_policy in ("frozen_linear", "ignored_states"):
             raise OptionError(f"wrap_policy {self.wrap_policy} needs frozen weights. Use auto, block or none.")
+        if (named := self.lora_target_modules) is not None and not "".join(named).strip(", "):
+            raise OptionError("lora_target_modules is empty, so nothing would train. Name modules, or leave it out.")
+        if named and self.adapted_parts != FinetuneOptions("any").adapted_parts:
+            raise OptionError(
+                "lora_target_modules takes the place of lora_query, lora_key, lora_value, lora_projection, lora_mlp "
+                "and lora_head. Leave those at their defaults."
+            )
         if not self.adapted_parts:
             raise OptionError("Every lora_* target is false, so nothing would train. Set one, such as lora_query.")
         supported = {"wandb": ("project", "run", "group"), "mlflow": ("project", "run")}.get(self.logger_name, ())
