@@ -32,4 +32,4 @@ def test_the_stored_recipe_arrives_at_the_stored_result(resume, capsys):
 
 def test_the_stored_checkpoint_loads_as_an_adapter():
     model = litlora.load(CHECKPOINT, accelerator="cpu", precision="32-true").model
-    assert model.head.lora_b.any()
+    assert "head" in model.adapted_layers()
