@@ -70,6 +70,11 @@ def format_changes(options: FinetuneOptions, checkpoint: Checkpoint, tokenizer: 
     if checkpoint.scheme is None and (adapter.folder / RECIPE_FILE).exists() and quantize != options.quantize:
         before, now = quantize or "none", options.quantize or "none"
         notes.append(f"The initial adapter was trained with --quantize {before}, but this run uses {now}.")
+    if checkpoint.folded:
+        notes.append(
+            "Only the initial adapter's LoRA on the decoder's linear layers trains. Its other tensors, such as "
+            "modules_to_save, stay as they are and are saved with the new adapter."
+        )
     with contextlib.suppress(InputError):  # It has no tokenizer, or a template refuses so short a conversation.
         trained = Tokenizer.from_folder(adapter.folder)
         if trained.template and len({each.decode(each.encode_prompt("Hi")) for each in (trained, tokenizer)}) > 1:

@@ -3,14 +3,17 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+from litlora.adapters.folding import fold
 from litlora.adapters.new_tokens import starting_rows, with_new_tokens
 from litlora.adapters.peft import CONFIG_FILE, StoredAdapter
+from litlora.adapters.peft_names import PREFIX
+from litlora.adapters.targets import with_named_targets
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
+from litlora.checkpoint.folder import Checkpoint, Folded, WeightedCheckpoint
 from litlora.errors import CheckpointError, OptionError
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
@@ -19,6 +22,7 @@ from litlora.runs.folder import choose_model
 
 _DEFAULTS = FinetuneOptions("any")
 _OR_MERGE = "or merge that adapter with `litlora merge_lora` and train a new one on the result."
+_C = TypeVar("_C", bound=Checkpoint)
 
 
 def initial_adapter(options: FinetuneOptions) -> StoredAdapter | None:
@@ -32,6 +36,34 @@ def initial_adapter(options: FinetuneOptions) -> StoredAdapter | None:
         f"initial_adapter is {options.initial_adapter}, which has no {CONFIG_FILE}. Name a run's folder or a PEFT "
         "adapter's. One on the hub is fetched with `hf download`."
     )
+
+
+def with_initial_changes(options: FinetuneOptions, checkpoint: _C) -> _C:
+    """With what the initial adapter holds besides LoRA on the decoder, such as `modules_to_save`. That stays frozen."""
+    adapter = initial_adapter(options)
+    if adapter is None or (adapter.settings.tokens and not adapter.saved_modules):  # The model grows its own rows.
+        return checkpoint
+    rest, changed = fold(adapter := adapter.on(checkpoint), checkpoint)
+    tensors = {key: tensor for key, tensor in adapter.tensors.items() if key not in rest.tensors}
+    if not tensors:
+        return checkpoint
+    ends = [f"{PREFIX}{checkpoint.peft_module(module)}." for module in ("embedding", "head")]
+    if options.new_tokens and any(key.startswith(tuple(ends)) for key in tensors):
+        raise OptionError(
+            f"The initial_adapter changes the embedding or the head, beside which PEFT can't hold new_tokens. "
+            f"Leave that option out, {_OR_MERGE}"
+        )
+    settings = {"modules_to_save": list(adapter.saved_modules), "ensure_weight_tying": adapter.keeps_tie}
+    settings = {key: value for key, value in settings.items() if value}
+    return replace(changed, folded=Folded(checkpoint, tensors, settings | {"bias": adapter.bias}))
+
+
+def _unfolded_part(adapter: StoredAdapter, checkpoint: Checkpoint) -> StoredAdapter:
+    adapter = adapter.on(checkpoint)
+    if checkpoint.folded is None:
+        return adapter
+    rest = {key: tensor for key, tensor in adapter.tensors.items() if key not in checkpoint.folded.tensors}
+    return replace(adapter, tensors=rest, is_folded=True)
 
 
 def with_initial_settings(options: FinetuneOptions) -> FinetuneOptions:
@@ -67,6 +99,8 @@ def lora_config(options: FinetuneOptions, checkpoint: Checkpoint, tokens: tuple[
         dora=options.lora_dora,
         tokens=tokens,
     )
+    if options.lora_target_modules:
+        lora = with_named_targets(lora, options.lora_target_modules, checkpoint)
     if adapter is not None:
         lora = _with_targets_of(lora, options, adapter, checkpoint)
     if lora.tokens and "head" in lora.parts:
@@ -81,8 +115,13 @@ def _with_targets_of(
         return {name: layer.adapted for name, layer in checkpoint.empty_model(lora, Dtypes()).adapted_layers().items()}
 
     stored = adapter.on(checkpoint).lora_config(checkpoint)
-    if options.adapted_parts == _DEFAULTS.adapted_parts:
-        wanted = replace(wanted, parts=stored.parts)
+    if not stored.parts:
+        raise OptionError(
+            "The initial_adapter has no LoRA on the decoder's linear layers, so nothing would train. "
+            "Merge it with `litlora merge_lora`, and train a new adapter on the result."
+        )
+    if options.adapted_parts == _DEFAULTS.adapted_parts and not options.lora_target_modules:
+        wanted = replace(wanted, parts=stored.parts, by_name=True)
     if options.lora_layers is None:
         wanted = replace(wanted, first_layer=stored.first_layer)
         if stored.block_parts and adapted(wanted) == adapted(replace(stored, block_parts=())):
@@ -97,7 +136,7 @@ def _with_targets_of(
 
 def require_initial_fit(options: FinetuneOptions, checkpoint: Checkpoint) -> None:
     if (adapter := initial_adapter(options)) is not None:
-        adapter = adapter.on(checkpoint)
+        adapter = _unfolded_part(adapter, checkpoint)
         adapter.require_fit(checkpoint.empty_model(adapter.lora_config(checkpoint), Dtypes()), checkpoint)
         if isinstance(checkpoint, WeightedCheckpoint):
             adapter.for_named_base(checkpoint).require_base(checkpoint)
@@ -106,10 +145,11 @@ def require_initial_fit(options: FinetuneOptions, checkpoint: Checkpoint) -> Non
 def training_tokenizer(options: FinetuneOptions, checkpoint: Checkpoint) -> Tokenizer:
     """The model's, with the tokens that the initial adapter and the run add to it."""
     tokenizer, adapter = Tokenizer.from_folder(checkpoint.source.folder), initial_adapter(options)
-    if adapter is not None and (tokens := adapter.settings.tokens):
-        if (adapter.folder / "tokenizer.json").exists():
-            own = Tokenizer.from_folder(adapter.folder)
-            tokenizer = replace(tokenizer, backend=own.backend, definition=own.definition)
+    tokens = adapter.settings.tokens if adapter else ()
+    if adapter is not None and (tokens or checkpoint.folded) and (adapter.folder / "tokenizer.json").exists():
+        own = Tokenizer.from_folder(adapter.folder)
+        tokenizer = replace(tokenizer, backend=own.backend, definition=own.definition)
+    if adapter is not None and tokens:
         if tokenizer.backend.id_to_token(tokens[-1]) is None:
             raise CheckpointError(
                 f"{adapter.folder} has trained the token {tokens[-1]}, but has no tokenizer.json that knows it. "
@@ -131,5 +171,7 @@ def starting_values(
 ) -> dict[str, Tensor]:
     """The initial values of the parameters that are not initialised from the seed."""
     if (adapter := initial_adapter(options)) is not None:
-        return adapter.on(checkpoint).values(model, checkpoint, tokenizer.trained)
+        if checkpoint.folded:
+            _ = checkpoint.folded.values  # Now, since the initial adapter may be gone when the run saves.
+        return _unfolded_part(adapter, checkpoint).values(model, checkpoint, tokenizer.trained)
     return starting_rows(checkpoint, tokenizer.trained) if tokenizer.trained else {}
