@@ -28,6 +28,7 @@ class Batch:
     """A segment is a run of tokens that attend to its keys, causally and aligned at the end.
 
     It has more keys than tokens where its example's beginning was computed by another segment, or is in the KV cache.
+    A shared prefix is a beginning of the previous segment's keys, so `segments` alone says where the examples fork.
     """
 
     tokens: Tensor  # (T,)

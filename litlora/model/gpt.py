@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from litlora.batch import Batch
 from litlora.errors import OptionError
 from litlora.model.block import Block
-from litlora.model.cache import Cache, CacheLayout
+from litlora.model.cache import Cache, CacheLayout, KVCache
 from litlora.model.config import AttentionConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.head import Head
 from litlora.model.layer_inputs import LayerInputs, layer_input_name
 from litlora.model.layers import Embedding, Norm, look_up, rounded
 from litlora.model.lora import LoRALinear
 from litlora.model.mixers import new_block
+from litlora.model.mixers.attention import AttentionBlock
 from litlora.model.rope import RotaryAngles
 from litlora.model.streams import Streams
 
@@ -40,6 +41,9 @@ class GPT(nn.Module):
         blocks = [new_block(config, index, lora.of_block(index), dtypes) for index in range(config.layers)]
         self.blocks = nn.ModuleList(blocks)
         self._last_reader = {name: index for index, block in enumerate(blocks) for name in block.reads}
+        self._writers = {
+            i: block for i, block in enumerate(blocks) if isinstance(block, AttentionBlock) and block.writes
+        }
         self.norm: Norm | Streams
         if config.streams > 1:
             self.norm = Streams("head", config, LoRAConfig(), dtypes, adds=False)
@@ -76,6 +80,8 @@ class GPT(nn.Module):
         """Reads no weight outside these blocks. After the model's last block, only the picked tokens are left."""
         angles: dict[object, tuple[Tensor, Tensor]] = {t: t(batch.positions, batch.lengths) for t in self.angles}
         carry = dict(carry)
+        for block, cache in self._writers_of(carry, caches):  # These ran on another rank.
+            carry |= block.with_cached(carry, cache)
         for index in indices:
             block, x = self.block(index), carry.pop("residual")
             if index == self.lora.backward_from and torch.is_grad_enabled():
@@ -84,7 +90,15 @@ class GPT(nn.Module):
             carried = [carry.pop(name) if self._last_reader[name] == index else carry[name] for name in block.reads]
             y = block(x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1, *carried)
             carry |= zip(("residual", *block.writes), y if block.writes else (y,), strict=True)
+        for block, cache in self._writers_of(carry, caches):
+            carry |= block.without_cached(carry, cache)
         return {"residual": carry.pop("residual"), **carry}
+
+    def _writers_of(self, carry: Carry, caches: Sequence[Any] | None) -> list[tuple[AttentionBlock, KVCache]]:
+        """The blocks whose keys are in the carry, with their caches. Between blocks, the cached keys travel too."""
+        return [
+            (block, caches[i]) for i, block in self._writers.items() if caches and block.writes.keys() <= carry.keys()
+        ]
 
     def finish(self, carry: Carry, batch: Batch) -> Tensor:
         x = self.norm(carry["residual"])

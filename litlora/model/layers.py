@@ -81,4 +81,4 @@ class Activation(nn.Module):
         self.kind, self.gated, self.interleaved = config.activation, config.gated_mlp, interleaved
 
     def forward(self, x: Tensor) -> Tensor:
-        return gated_activation(x, self.kind) if self.gated else ACTIVATIONS[self.kind](x)
+        return gated_activation(x, self.kind, self.interleaved) if self.gated else ACTIVATIONS[self.kind](x)

@@ -57,11 +57,11 @@ class MLP(nn.Module):
     def _routed(
         self, x: Tensor, scored: Tensor, dropout_keys: Tensor | None, expert_scales: Tensor | None = None
     ) -> Tensor:
-        tokens, places, bounds, shares = self.routing(self.router(scored, dropout_keys))
+        tokens, places, bounds, shares = self.routing(self.router(scored, dropout_keys), expert_scales)
         dropout_keys = None if dropout_keys is None else dropout_keys[tokens]
         # The routing weights apply before `down`, so that the backward pass does not need its result.
         hidden = self.activation(self.gate_up(permute(x, tokens, places), dropout_keys, bounds)) * shares
-        return unpermute(self.down(hidden, dropout_keys, bounds), tokens, places)
+        return unpermute(self.down(hidden, dropout_keys, bounds, shares), tokens, places)
 
     def _shared(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         hidden = self.activation(self.shared_gate_up(x, dropout_keys))
@@ -89,6 +89,6 @@ def _experts(
     lora = lora.choosing(gate_up="gate").choosing(gate_up="up")
     parts = {"gate_up": 2 * experts.width} if experts.stacked else dict.fromkeys(("gate", "up"), experts.width)
     return (
-        ExpertLinear(config.width, parts, experts, lora, dtypes),
-        ExpertLinear(experts.width, {"down": config.width}, experts, lora, dtypes, only_added),
+        ExpertLinear(config.width, parts, experts, lora, dtypes, bias=experts.bias),
+        ExpertLinear(experts.width, {"down": config.width}, experts, lora, dtypes, only_added, bias=experts.bias),
     )

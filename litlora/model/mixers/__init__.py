@@ -1,11 +1,15 @@
 """The ways in which a block lets tokens see earlier ones. Each is a kind of `Block`, with its own cache."""
 
 from litlora.model.block import Block
-from litlora.model.config import AttentionConfig, Dtypes, GPTConfig, LoRAConfig
+from litlora.model.config import AttentionConfig, ConvolutionConfig, DeltaNetConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.mixers.attention import AttentionBlock
+from litlora.model.mixers.convolution import ConvolutionBlock
+from litlora.model.mixers.delta_net import DeltaNetBlock
 
 _BLOCKS: dict[type, type[Block]] = {
     AttentionConfig: AttentionBlock,
+    ConvolutionConfig: ConvolutionBlock,
+    DeltaNetConfig: DeltaNetBlock,
 }
 
 

@@ -67,6 +67,21 @@ class AttentionBlock(Block):
     def new_cache(self, layout: CacheLayout) -> KVCache | None:
         return KVCache(layout) if self._own_keys else None
 
+    def with_cached(self, carry: dict[str, Tensor], cache: KVCache) -> dict[str, Tensor]:
+        """For a pipeline's later stage: add the (T, G, E) keys and values that this block wrote to its cache there."""
+        k, v = (carry[name] for name in self.writes)
+        held = cache.append(k, k, v, None, None)[1:] if cache.decoding else cache.extend(k, v)
+        return dict(zip(self.writes, held, strict=True))
+
+    def without_cached(self, carry: dict[str, Tensor], cache: KVCache) -> dict[str, Tensor]:
+        """The reverse: of all the keys and values that it wrote, those of the batch's own tokens."""
+        batch = cache.batch
+        if cache.decoding:
+            slots = torch.arange(len(batch.tokens), device=batch.tokens.device)
+            return {name: carry[name][slots, :, batch.positions] for name in self.writes}
+        counts = [count for tokens, keys in batch.segments for count in (keys - tokens, tokens)]
+        return {name: torch.cat(carry[name].split(counts)[1::2]) for name in self.writes}
+
     def _project(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
     ) -> tuple[Tensor, ...]:
@@ -109,7 +124,7 @@ class AttentionBlock(Block):
             attended = _SavedByEveryKernel.apply(q, k, v)
         else:
             scale = mixer.head_size**-0.5 if mixer.score_scale is None else mixer.score_scale
-            attended = attention(q, k, v, batch, mixer.window, scale, mixer.score_cap)
+            attended = attention(q, k, v, batch, mixer.window, scale, mixer.score_cap, self.sinks)
         return Mixed(attended.flatten(1), tuple(gates), (k, v) if self.writes else ())
 
     def _output(self, mixed: Tensor, dropout_keys: Tensor | None, *gates: Tensor) -> Tensor:
