@@ -3,11 +3,17 @@
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+
+def auto_class(config):
+    """For some multimodal models, the causal class would load the text model alone, under other names."""
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def transformers_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    loader = auto_class(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def peft_model(base, adapter_dir):

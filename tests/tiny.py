@@ -36,9 +36,36 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 257,
 }
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 28}
+_QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+_QWEN_WRAPPERS = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp")
+_WRAPPERS = {  # What a multimodal model's config holds beside its text model
+    **{name: {"vision_config": _QWEN_VISION} for name in _QWEN_WRAPPERS},
+    "gemma3": {"vision_config": _VISION},
+    "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4}},
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4}
+    },
+    "mistral3": {
+        "vision_config": _VISION | {"head_dim": 8, "image_size": 8, "patch_size": 2},
+        "image_token_index": 262,
+    },
+    "muse_glimmer": {
+        "vision_config": _VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+        "out_hidden_size": 32,
+        "projector_hidden_size": 8,
+    },
+}
+# The mean and deviation of weights whose usual values would hide a fault.
+_TELLING = {
+    "A_log": (-3, 1),  # Or DeltaNet's state would fade within a token or two.
+    "sinks": (1, 1),
+    "layer_scalar": (0.8, 0.2),
+}
 
 
-def transformers_config(model_type, **settings):
+def transformers_config(model_type, /, **settings):
     from transformers import AutoConfig
 
     shape = SHAPE | {"pad_token_id": None}
@@ -46,26 +73,31 @@ def transformers_config(model_type, **settings):
         lacking = {"head_dim"} if "phi" in model_type else {"head_dim", "num_key_value_heads"}
         lacking |= {"intermediate_size"} if model_type in ("gpt2", "falcon") else set()
         shape = {key: value for key, value in shape.items() if key not in lacking} | {"hidden_size": 32}
-    if model_type == "gemma3":
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        tied = settings.get("tie_word_embeddings", True)
-        return AutoConfig.for_model(
-            model_type, text_config=shape | settings, vision_config=vision, tie_word_embeddings=tied
-        )
+    if model_type in _WRAPPERS:
+        tied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
+        wrapper = json.loads(json.dumps(_WRAPPERS[model_type]))  # Transformers edits them.
+        return AutoConfig.for_model(model_type, text_config=shape | settings, **wrapper, **tied)
     return AutoConfig.for_model(model_type, **shape | settings)
 
 
-def write_checkpoint(folder, model_type="llama", max_shard_size="1GB", **settings):
-    from transformers import AutoModelForCausalLM
+def write_checkpoint(folder, model_type="llama", max_shard_size="1GB", text_type=None, **settings):
+    """`text_type` is the `model_type` of a multimodal model's text model, where there is a choice."""
+    from tests.oracles import auto_class
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(transformers_config(model_type, **settings))
+    config = transformers_config(model_type, **settings, **{"model_type": text_type} if text_type else {})
+    model = auto_class(config).from_config(config)
     with torch.no_grad():  # Biases start at 0 and norms at 1, which would hide one that is misplaced.
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.empty_like(parameter).normal_(0, 0.2))
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
+        for name, tensor in model.state_dict().items():
+            if (word := name.rpartition(".")[2]) in _TELLING:
+                tensor.normal_(*_TELLING[word])
+            elif model_type == "gpt_oss" and word == "gate_up_proj":  # So that some values reach the clamp at 7
+                tensor.mul_(3)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

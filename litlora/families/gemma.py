@@ -11,7 +11,7 @@ from litlora.families.settings import (
     Unsupported,
     activation,
     attention_biases,
-    rope_config,
+    rope_of_kind,
     sliding_layers,
     windows,
 )
@@ -42,7 +42,7 @@ def _gemma3(settings: Settings) -> dict[str, Any]:
     by_kind, period = settings.get("rope_parameters") or {}, settings["sliding_window_pattern"]
     full = (by_kind.get("full_attention") or {}) | (settings.get("rope_scaling") or {})
     local = {"rope_theta": settings["rope_local_base_freq"]} | (by_kind.get("sliding_attention") or {})
-    ropes = [rope_config({**settings, "rope_scaling": None, "rope_parameters": given}) for given in (full, local)]
+    ropes = [rope_of_kind(settings, given) for given in (full, local)]
     sliding = sliding_layers(settings, lambda index: (index + 1) % period != 0)
     return _gemma2(settings, period) | {"qk_norm": "each_head", "rope": tuple(ropes[slides] for slides in sliding)}
 

@@ -55,3 +55,9 @@ QWEN3_MOE = Family(
         "expert_down": "model.layers.{}.mlp.experts.{}.down_proj",
     },
 )
+
+STACKED_EXPERTS = {
+    "router": "model.layers.{}.mlp.gate",
+    "expert_gate_up": "model.layers.{}.mlp.experts.{}.gate_up_proj",
+    "expert_down": "model.layers.{}.mlp.experts.{}.down_proj",
+}

@@ -4,6 +4,7 @@ import json
 
 from safetensors.torch import load_file, save_file
 
+from litlora.families import FAMILIES
 from tests import tiny
 
 
@@ -25,6 +26,36 @@ GEMMA3 = WINDOW | {
 }
 GROUPED_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 10}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    **rope("default", partial_rotary_factor=0.5),
+}
+QWEN4 = HYBRID | {"hc_count": 3, "hc_lowrank": 5, "indexer_budget": 136, "indexer_compress_ratio": 4}
+QWEN4 |= {"indexer_head_dim": 8, "indexer_n_heads": 2, "indexer_kv_heads": 1}  # The longest example just fits.
+GEMMA4 = WINDOW | {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "global_head_dim": 16,
+    "pad_token_id": 0,
+    "final_logit_softcapping": 2.0,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+GEMMA4_SMALL = GEMMA4 | {  # As E2B and E4B
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+    "vocab_size_per_layer_input": 263,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 12}
+MINISTRAL3 = rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, **SHORT)
+LFM3 = WINDOW | {"num_hidden_layers": 4, "layer_types": ["conv", "sliding_attention", "full_attention", "conv"]}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -90,7 +121,59 @@ VARIANTS = {
     "mixtral": ("mixtral", EXPERTS | WINDOW | {"intermediate_size": 44}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3_moe sparse step": ("qwen3_moe", EXPERTS | WINDOW | {"decoder_sparse_step": 2, "use_sliding_window": True}),
+    "qwen3_5": ("qwen3_5", HYBRID),
+    "qwen3_5_text": ("qwen3_5_text", HYBRID | TIED | {"attention_bias": True, "linear_conv_kernel_dim": 2}),
+    "qwen3_5_moe": ("qwen3_5_moe", HYBRID | SHARED_EXPERT),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT | TIED),
+    "qwen3_next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"mlp_only_layers": [1]}),
+    "qwen4": ("qwen4", QWEN4),
+    "qwen4_text": ("qwen4_text", QWEN4 | TIED | {"output_gate_type": "sigmoid"}),
+    "qwen4_moe": ("qwen4_moe", QWEN4 | SHARED_EXPERT),
+    "qwen4_moe_text": ("qwen4_moe_text", QWEN4 | SHARED_EXPERT | {"norm_topk_prob": False}),
+    "qwen4_exp": ("qwen4_exp", QWEN4 | SHARED_EXPERT),
+    "qwen4_exp_text": ("qwen4_exp_text", QWEN4 | SHARED_EXPERT),
+    "qwen3_vl": ("qwen3_vl", TIED | rope("default", mrope_section=[2, 1, 1], mrope_interleaved=True)),
+    "qwen3_vl_moe": ("qwen3_vl_moe", QWEN_EXPERTS | {"mlp_only_layers": [1]}),
+    "gemma4": ("gemma4", GEMMA4_SMALL),
+    "gemma4_text": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified", GEMMA4 | KEYS_AS_VALUES),
+    "gemma4_unified_text": ("gemma4_unified_text", GEMMA4 | UNTIED | {"attention_bias": True}),
+    "gpt_oss": (
+        "gpt_oss",
+        EXPERTS | WINDOW | rope("yarn", factor=4.0, truncate=False, **SHORT) | {"intermediate_size": 12},
+    ),
+    "ministral3": ("ministral3", MINISTRAL3 | WINDOW),
+    "mistral3": ("mistral3", MINISTRAL3 | {"text_type": "ministral3"}),
+    "mistral3 small": ("mistral3", UNTIED | {"text_type": "mistral", "sliding_window": None}),
+    "olmo3": (
+        "olmo3",
+        WINDOW
+        | {
+            "num_hidden_layers": 4,
+            "rope_parameters": {
+                "full_attention": rope("yarn", factor=4.0, **SHORT)["rope_parameters"],
+                "sliding_attention": {"rope_type": "default", "rope_theta": 5e5},
+            },
+        },
+    ),
+    "granite": (
+        "granite",
+        TIED
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.6, "residual_multiplier": 0.4, "logits_scaling": 2.5},
+    ),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 12, "block_ffn_dim_multiplier": 1.5}),
+    "lfm2 biases": ("lfm2", UNTIED | {"full_attn_idxs": [2], "conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm3": ("lfm3", LFM3),
+    "lfm3 plain": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
+    "muse_glimmer": (
+        "muse_glimmer",
+        WINDOW | {"post_norm_eps": 0.1, "final_logit_softcapping": 2.0, "output_multiplier": 0.7},
+    ),
 }
+# These run no code that another family does not, and differ only in their tables.
+_TWINS = {"qwen3_5_text", "qwen3_5_moe_text", "gemma4_unified_text", "ministral3", "qwen4_text", "qwen4_moe"}
+_TWINS |= {"qwen4_moe_text", "qwen4_exp", "qwen4_exp_text", "qwen3_vl", "olmo3"}
+DECODERS = [name for name in FAMILIES if name not in _TWINS]  # For the tests that are too slow for every family
 
 
 def write_variant(name, folder):
@@ -102,8 +185,19 @@ def spell_as_transformers_4(folder):
     """Also as the first files of a family were written, where that differs."""
     stored = json.loads((folder / "config.json").read_text())
     config, model_type = stored.get("text_config", stored), stored["model_type"]
+    if model_type.startswith("gemma4"):
+        sizes = next(iter(config.pop("per_layer_config").values()))
+        config |= {"global_head_dim": sizes["head_dim"], "num_global_key_value_heads": sizes.get("num_key_value_heads")}
+    if model_type.startswith(("gemma4", "lfm3", "qwen4")):  # They came after Transformers 4.
+        (folder / "config.json").write_text(json.dumps(stored))
+        return folder
     scaling = config.pop("rope_parameters", None)
-    config.pop("layer_types", None)
+    if "linear_attention" in config.pop("layer_types", ()):
+        config["full_attention_interval"] = 2
+    if model_type == "olmo3":
+        scaling = scaling["full_attention"]
+    if model_type == "lfm2":
+        config["block_ff_dim"], config["tie_embedding"] = map(config.pop, ("intermediate_size", "tie_word_embeddings"))
     if model_type.startswith("gemma3"):
         config["rope_local_base_freq"] = scaling["sliding_attention"]["rope_theta"]
         config["sliding_window_pattern"], scaling = config.pop("_sliding_window_pattern"), scaling["full_attention"]

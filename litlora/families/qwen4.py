@@ -1,0 +1,79 @@
+"""Qwen4: Qwen3.5 with several residual streams.
+
+Its indexer, which picks each query's keys, keeps all of them in a text of up to about `indexer_budget` tokens. It is
+left out, and texts end there.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from litlora.families.family import Family
+from litlora.families.qwen_hybrid import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT, TOWERS, hybrid_config, shared_expert
+from litlora.families.qwen_moe import qwen_experts
+from litlora.families.settings import FULL, Settings, Unsupported, rope_config
+
+
+def _config(settings: Settings) -> dict[str, Any]:
+    gate, rope = settings.get("output_gate_type") or "silu", rope_config(settings, partial=True)
+    if gate not in ("silu", "sigmoid"):
+        raise Unsupported(f"output_gate_type '{gate}'")
+    if rope.kind == "dynamic":
+        raise Unsupported("the RoPE type 'dynamic' beside an indexer")
+    if settings["hc_count"] < 2:
+        raise ValueError(f"hc_count {settings['hc_count']}")
+    own = hybrid_config(settings, (FULL, "indexed_attention"), gate=gate)
+    own |= {"rope": rope, "streams": settings["hc_count"], "stream_rank": settings["hc_lowrank"]}
+    budget, group = settings.get("indexer_budget") or 2048, settings.get("indexer_compress_ratio") or 4
+    longest = budget + group - 1  # With a group of keys that is not yet full
+    if longest < settings["max_position_embeddings"]:
+        own |= {
+            "context": longest,
+            "context_limit": f"needs sparse attention past {longest} tokens, which litlora lacks",
+        }
+    return own
+
+
+def _with_experts(settings: Settings) -> dict[str, Any]:
+    if settings.get("ple_layer_ids"):
+        raise Unsupported("ple_layer_ids (hashed n-gram embeddings)")
+    return _config(settings) | {"experts": qwen_experts(settings, stacked=True, **shared_expert(settings))}
+
+
+def _streams(norm: str, branch: str, module: str) -> dict[str, str]:
+    return {
+        f"{norm}.norm": f"{module}.hc_norm",
+        f"{branch}_streams_down": f"{module}.input_mix_weight_down",
+        f"{branch}_streams_up": f"{module}.input_mix_weight_up",
+        f"{branch}_streams_shares": f"{module}.block_inject_weight",
+    }
+
+
+_STREAMS = {
+    **_streams("attention_norm", "mixer", "model.layers.{}.attn_hyper_connection"),
+    **_streams("mlp_norm", "mlp", "model.layers.{}.mlp_hyper_connection"),
+    **_streams("norm", "head", "model.hyper_connection_mixer"),
+}
+
+QWEN4_TEXT = Family(
+    model_type="qwen4_text",
+    defaults={
+        **QWEN3_5_MOE_TEXT.defaults,
+        "partial_rotary_factor": 1.0,
+        "hc_count": 4,
+        "hc_lowrank": 320,
+    },
+    config=_config,
+    weights={**QWEN3_5_TEXT.weights, **_STREAMS},
+)
+QWEN4 = QWEN4_TEXT.in_wrapper("qwen4", TOWERS)
+
+QWEN4_MOE_TEXT = Family(
+    model_type="qwen4_moe_text",
+    defaults={**QWEN4_TEXT.defaults, "num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True},
+    config=_with_experts,
+    weights={**QWEN3_5_MOE_TEXT.weights, **_STREAMS},
+)
+QWEN4_MOE = QWEN4_MOE_TEXT.in_wrapper("qwen4_moe", TOWERS)
+
+QWEN4_EXP_TEXT = replace(QWEN4_MOE_TEXT, model_type="qwen4_exp_text")
+QWEN4_EXP = replace(QWEN4_MOE, model_type="qwen4_exp")
