@@ -21,6 +21,17 @@ class _Libdevice:
         return function
 
 
+class _LoopIndex(int):
+    """In compiled code it is a tensor."""
+
+    def to(self, dtype):
+        return tl.full((), int(self), dtype)
+
+
+def _range(*bounds):
+    return map(_LoopIndex, range(*bounds))
+
+
 @functools.cache
 def _interpretable(function):
     return interpreter.InterpretedFunction(function).rewrite()
@@ -73,6 +84,9 @@ def _patches() -> list[tuple[object, str, object]]:
     patches = [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
     scope.restore()
     builder = interpreter.interpreter_builder
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3")
+    # The check for overflow only asserts in debug.
+    options = dataclasses.replace(builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions)
     return [
         *patches,
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
@@ -81,11 +95,7 @@ def _patches() -> list[tuple[object, str, object]]:
         (interpreter, "_convert_float", _convert_float),
         (interpreter.GridExecutor, "_init_args_hst", lambda self, *given: given),
         (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
-        (
-            builder,
-            "options",
-            dataclasses.replace(builder.options, sanitize_overflow=False),
-        ),  # It only asserts in debug.
+        (builder, "options", options),
         (interpreter, "_get_np_dtype", _numpy_dtype),
         (core.block_type, "__init__", _make_block_type),
         (core.tensor, "__init__", _make_tensor),
@@ -107,7 +117,8 @@ def interpret(kernel, grid, /, *arguments, **options) -> None:
     arguments, options = tree_map(widen, (arguments, options))
     before = [wide.clone() for _, wide in widened.values()]
     scope = interpreter._LangPatchScope()
-    for patch in (*_patches(), (sys.modules[kernel.fn.__module__], "libdevice", _Libdevice())):
+    module = sys.modules[kernel.fn.__module__]
+    for patch in (*_patches(), (module, "libdevice", _Libdevice()), (module, "range", _range)):
         scope.set_attr(*patch)
     try:
         with np.errstate(all="ignore"):
