@@ -160,10 +160,7 @@ class LLM:
         """
         adapter = None
         if path is not None:
-            folder = trained_folder(path)
-            if not (folder / CONFIG_FILE).exists():
-                raise CheckpointError(f"{path} is not an adapter: it has no {CONFIG_FILE}. Name a run's folder.")
-            adapter = StoredAdapter.open(folder)
+            adapter = open_adapter(path)
             loaded = self.source.adapter
             names = [self._checkpoint.source.name, loaded and loaded.base_model]
             if check_base and adapter.base_model not in names and adapter.base_digest != self._checkpoint.digest:
@@ -233,7 +230,7 @@ class Chat:
             yield text
         self.cut_short = not batch.answers[0].stopped
         # Templates need the calls in a field of their own, to pair them with their results.
-        if self._tools and (calls := find_calls(answer["content"])):
+        if self._tools and (calls := find_calls(answer["content"], self._tools)):
             answer |= {"content": "", "tool_calls": [{"name": name, "arguments": values} for name, values in calls]}
 
     def _fit_to_context(self, messages: Messages) -> Prompt:
@@ -255,6 +252,13 @@ class Chat:
         start = kept if earlier and fits(kept) else [*earlier, last][bisect_left(earlier, True, key=fits)]
         self.left_out = start - kept
         return from_turn(start)
+
+
+def open_adapter(path: PathLike) -> StoredAdapter:
+    folder = trained_folder(path)
+    if not (folder / CONFIG_FILE).exists():
+        raise CheckpointError(f"{path} is not an adapter: it has no {CONFIG_FILE}. Name a run's folder.")
+    return StoredAdapter.open(folder)
 
 
 def _say(line: str) -> None:
