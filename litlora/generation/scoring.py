@@ -23,10 +23,10 @@ def endings(sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> Exampl
 
 @torch.no_grad()
 def predict(
-    model: Model, examples: Examples, chosen: Sequence[int], logits: bool = False
+    model: Model, examples: Examples, chosen: Sequence[int], logits: bool = False, max_tokens: int = FORWARD_TOKENS
 ) -> Iterator[tuple[int, Tensor]]:
     """Each example, in any order, with its trained tokens' (N,) log-probabilities or the (N, V) logits before them."""
-    packing = Packing(FORWARD_TOKENS, share_prefixes=not model.config.depends_on_length)
+    packing = Packing(max_tokens, share_prefixes=not model.config.depends_on_length)
     for entries in packing.assign_to_ranks(examples, chosen, 1)[0]:
         batch = packing.pack(examples, entries)
         predicted = model((replace(batch, targets=None) if logits else batch).to(model.norm.weight.device))
