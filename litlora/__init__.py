@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from litlora.commands.load import load
     from litlora.commands.merge_lora import merge_lora
     from litlora.commands.plan import plan
+    from litlora.commands.serve import serve
     from litlora.commands.upload import upload
     from litlora.train.callbacks import Event
 
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "merge_lora",
     "plan",
+    "serve",
     "upload",
 ]
 _CLASSES = {"Event": "litlora.train.callbacks"}

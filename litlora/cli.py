@@ -16,6 +16,7 @@ from litlora.options.inference import EvaluateOptions, GenerateOptions, Terminal
 from litlora.options.litgpt import translate_command
 from litlora.options.parser import parse_flags, parse_options, positionals, recipe_text
 from litlora.options.run import FinetuneOptions, Method, applies, method_defaults
+from litlora.options.serve import ServeOptions
 from litlora.output import unfailing_output, wrapped
 
 _RECIPE_FLAGS = (
@@ -135,6 +136,13 @@ COMMANDS = {
         "MODEL",
         [_RUN, f'{_MODEL} --sys_prompt "Be brief."'],
         "sys_prompt max_new_tokens temperature compare multiline",
+    ),
+    "serve": Command(
+        "Serve a run's adapter and its base model through OpenAI's API.",
+        ServeOptions,
+        "MODEL",
+        [_RUN, f"{_RUN} --name support --adapters sql=out/sql --port 8080"],
+        "name adapters host port api_key",
     ),
     "evaluate": Command(
         "Measure a model and its base on a data file or on benchmark tasks.",

@@ -12,6 +12,7 @@ PathLike = str | os.PathLike[str]
 
 class DataKeywords(TypedDict, total=False):
     path: PathLike | Iterable[Any] | None
+    weights: list[float] | None
     url: str | None
     download_dir: PathLike | None
     encoding: str | None
@@ -22,6 +23,9 @@ class DataKeywords(TypedDict, total=False):
     prompt_style: Literal["auto", "template", "alpaca", "plain"]
     chat_template: PathLike | None
     template_kwargs: dict[str, Any]
+    system_prompt: str | None
+    prompt_template: str | None
+    labels: list[str] | None
     prompt_field: str | list[str] | None
     response_field: str | None
     messages_field: str | None
@@ -36,7 +40,7 @@ class DataKeywords(TypedDict, total=False):
 class TrainKeywords(TypedDict, total=False):
     global_batch_size: int
     micro_batch_size: int | None
-    epochs: int | None
+    epochs: int | float | None
     max_steps: int | None
     max_time: float | None
     max_seq_length: int | None
@@ -81,7 +85,7 @@ class FinetuneKeywords(TypedDict, total=False):
     accelerator: Literal["auto", "cuda", "mps", "cpu"]
     devices: int | Literal["auto"]
     num_nodes: int
-    wrap_policy: Literal["auto", "block", "frozen_linear", "ignored_states", "none"]
+    wrap_policy: Literal["auto", "block", "frozen_linear", "ignored_states", "none", "pipeline"]
     optimize: Literal["runtime", "memory"]
     memory_limit: float | None
     precision: Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"] | None
@@ -99,6 +103,7 @@ class FinetuneKeywords(TypedDict, total=False):
     lora_projection: bool
     lora_mlp: bool
     lora_head: bool
+    lora_target_modules: str | list[str] | None
     lora_layers: int | None
     lora_rslora: bool
     lora_dora: bool
@@ -166,6 +171,18 @@ class GenerateKeywords(ChatKeywords, total=False):
 
 class TerminalChatKeywords(ChatKeywords, total=False):
     multiline: bool
+
+
+class ServeKeywords(ModelKeywords, total=False):
+    name: str | None
+    adapters: str | list[str] | None
+    host: str
+    port: int
+    api_key: str | None
+    batch_size: int
+    max_queue: int
+    max_context: int | None
+    max_body_mib: float
 
 
 class EvaluateKeywords(ModelKeywords, total=False):

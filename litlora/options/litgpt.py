@@ -18,7 +18,6 @@ _ABSENT_COMMANDS = {
     r"generate[_ ](tp|sequentially|speculatively)": "Use `litlora generate`.",
     r"pretrain": "Use `litlora finetune_full MODEL --random_weights true`.",
     r"convert_(to_litgpt|from_litgpt|pretrained_checkpoint)": "It reads and writes Hugging Face folders as they are.",
-    r"serve": "Make a Hugging Face folder with `litlora merge_lora`, which model servers load.",
     r"validate": "`litlora plan` checks the model and predicts its memory.",
 }
 _NOT_CONVERTED = "Nothing is converted."
