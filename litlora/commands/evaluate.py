@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from litlora.commands.load import loaded
 from litlora.commands.terminal import printable, warn
@@ -19,6 +20,8 @@ from litlora.inference.source import ModelSource
 from litlora.options.data import DataOptions, rows_by_option
 from litlora.options.inference import EvaluateOptions
 from litlora.options.parser import PathLike, check_options, flatten, take_rows
+
+_SHOWN_MISTAKES = 10
 
 
 class Evaluation(dict[str, Any]):
@@ -33,18 +36,19 @@ def evaluate(checkpoint_dir: PathLike, **options: Any) -> dict[str, Any]:
 
     Args:
         **options: Those of `litlora evaluate --help all`. `data` is a dict of its options, a path, or the rows.
+            Without it or `tasks`, the run's held-out rows are used.
     """
     settings, given, rows = _read_options({"checkpoint_dir": checkpoint_dir, **options})
     has_data = rows is not None or settings.data.path is not None
-    if not has_data and (given or not settings.tasks):
-        raise OptionError("There is nothing to measure on. Give --data FILE, or --tasks for lm-evaluation-harness.")
-    if not has_data and (settings.stop or settings.max_new_tokens or not settings.exact_match):
+    if given and not has_data:
+        raise OptionError(f"data.{next(iter(given))} applies to --data. Name a file, or remove the option.")
+    if settings.tasks and not has_data and (settings.stop or settings.max_new_tokens or not settings.exact_match):
         raise OptionError("stop, max_new_tokens and exact_match apply to --data. A task has its own, so remove them.")
     source = ModelSource.open(settings.checkpoint_dir, settings.base_model, settings.access_token)
     report, data, tasks = Evaluation(), None, None
-    if has_data:
-        data = _read_data(source, settings, given, rows)
-        report |= {"rows": data.rows, "trained_tokens": data.trained_tokens}
+    if has_data or not settings.tasks:
+        data = _read_data(source, settings, given, rows) if has_data else EvaluationData.held_out(source, settings)
+        report |= {"rows": data.rows, "trained_tokens": data.trained_tokens, "trained_on": data.trained_on}
         warn("\n".join(data.notes))
     if settings.tasks:
         tasks = _harness().Tasks(settings)
@@ -117,7 +121,8 @@ def _show(report: Mapping[str, Any], models: list[str]) -> None:
     table = Table("", *(name.capitalize() for name in models), box=box.SIMPLE_HEAD)
     results = [report[name] for name in models]
     if "rows" in report:
-        print(f"{count_of(report['rows'])}, {count_of(report['trained_tokens'], 'token')} to predict")
+        seen = f" ({len(report['trained_on']):,} of them trained on)" if report["trained_on"] else ""
+        print(f"{count_of(report['rows'])}{seen}, {count_of(report['trained_tokens'], 'token')} to predict")
         table.add_row("Loss", *(f"{result['loss']:.4f}" for result in results))
         table.add_row("Perplexity", *(f"{result['perplexity']:,.3f}" for result in results))
     if results[0].get("answers"):
@@ -125,7 +130,42 @@ def _show(report: Mapping[str, Any], models: list[str]) -> None:
         table.add_row(
             "Exact match", *(f"{matches / count:.1%} ({matches:,} of {count:,})" for matches, count in shares)
         )
+    if "accuracy" in results[0]:
+        table.add_row("Accuracy", *(f"{result['accuracy']:.1%}" for result in results))
+        table.add_row("Macro F1", *(f"{result['macro_f1']:.3f}" for result in results))
     for task, figures in results[0].get("tasks", {}).items():
         for metric in figures:
             table.add_row(printable(f"{task} {metric}"), *(f"{r['tasks'][task][metric]:.4f}" for r in results))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(table)
+    if "accuracy" in results[-1]:
+        print(f"By class, for the {'model' if models[-1] == 'model' else 'tuned model'}")
+        console.print(_class_table(results[-1]))
+        _show_confusions(results[-1], console)
+
+
+def _class_table(result: Mapping[str, Any]) -> Table:
+    table = _labelled_table(["Precision", "Recall", "F1", "Rows"])
+    for label, figures in result["classes"].items():
+        shares = (f"{figures[name]:.3f}" for name in ("precision", "recall", "f1"))
+        table.add_row(printable(label), *shares, f"{figures['support']:,}")
+    return table
+
+
+def _show_confusions(result: Mapping[str, Any], console: Console) -> None:
+    labels, matrix = list(map(printable, result["labels"])), result["confusion_matrix"]
+    table = _labelled_table(labels)
+    for label, counts in zip(labels, matrix, strict=True):
+        table.add_row(label, *(f"{count:,}" for count in counts))
+    if console.measure(table, options=console.options.update_width(10**6)).maximum <= console.width:
+        print("Confusion matrix: a row for each expected label, and a column for each predicted one")
+        console.print(table)
+        return
+    print("The confusion matrix is too wide to show, and is in --json. The commonest mistakes:")
+    mistakes = Counter({(i, j): n for i, counts in enumerate(matrix) for j, n in enumerate(counts) if n and i != j})
+    for (wanted, given), count in mistakes.most_common(_SHOWN_MISTAKES):
+        print(f"{count:>7,}  {labels[wanted]} taken for {labels[given]}")
+
+
+def _labelled_table(columns: list[str]) -> Table:
+    return Table(Column(overflow="fold"), *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD)

@@ -64,10 +64,11 @@ class Conversation(NamedTuple):
 
     @property
     def only_answer(self) -> str | None:
-        """The text of the one answer, if that is all there is to train on."""
+        """The text of the one answer, if that is all there is to train on and it could be a label."""
         answer = self.messages[self.answers[0]]
         is_plain = len(self.answers) == 1 and not answer.keys() & {"tool_calls", "reasoning_content", MARKED}
-        return answer["content"].strip() if is_plain and type(answer["content"]) is not JsonText else None
+        text = answer["content"]
+        return text if is_plain and type(text) is not JsonText and text == text.strip() else None
 
 
 def is_empty(value: Any) -> bool:

@@ -175,7 +175,7 @@ def _count_answer(content: Conversation | Document, schema: RowSchema, stats: Da
 
 def _require_label(content: Conversation | Document, labels: list[str] | None) -> None:
     if labels and (answer := None if isinstance(content, Document) else content.only_answer) not in labels:
-        what = "The row has no single answer, so it" if answer is None else f"The answer {answer!r:.60}"
+        what = "The row's answer" if answer is None else f"The answer {answer!r:.60}"
         raise DataError(
             f"{what} is not one of --data.labels {labels!r:.200}. Correct the row or that list. If the list is from "
             "an earlier run's recipe, give --data.labels null."

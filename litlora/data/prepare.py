@@ -143,12 +143,15 @@ def prepare(
 
 def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], template_note: str) -> PreparedData:
     train, train_stats = datasets[0].tokenize(renderer)
-    spelt = datasets[0].labels or list(train_stats.answers.rows)
-    others = (replace(dataset, labels=spelt).tokenize(renderer) for dataset in datasets[1:])
+    options = datasets[0].options
+    # Validation rows are spelt as the training rows are, but may have a label that those lack.
+    spelt = options.labels or datasets[0].labels or list(train_stats.answers.rows)
+    others = (
+        replace(each, options=replace(options, labels=None), labels=spelt).tokenize(renderer) for each in datasets[1:]
+    )
     splits, all_stats = zip((train, train_stats), *others, strict=True)
     notes = notes + [note for stats in all_stats for note in stats.notes()]
     is_text = [schema.text is not None for schema in all_stats[0].schemas]
-    options = datasets[0].options
     if (marker := options.response_marker) and not any(is_text):
         raise OptionError(
             "--data.response_marker applies to `text` rows, and the data has none. Remove the option, or set it to "

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from litlora.chat_format.json_text import parse_if_json
 from litlora.chat_format.masks import MARKED
-from litlora.chat_format.messages import read_messages, read_tools
+from litlora.chat_format.messages import read_messages, read_text, read_tools
 from litlora.chat_format.tokenizer import OverLimit
-from litlora.data.conversations import Conversation, NothingToTrain, is_empty, read_content
+from litlora.data.conversations import Conversation, NothingToTrain, is_empty, read_content, with_system_prompt
 from litlora.data.readers import read_file
 from litlora.data.row_schema import normalise_row
 from litlora.data.rows import BARE_TEXT, Row
@@ -18,6 +19,7 @@ from litlora.errors import DataError, OptionError
 from litlora.generation.engine import max_length
 from litlora.inference.source import ModelSource
 from litlora.options.data import DataOptions
+from litlora.options.prompt_template import PromptTemplate
 
 Messages = list[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
@@ -41,14 +43,21 @@ class Question(NamedTuple):
     """A prompt before it is encoded."""
 
     place: str  # Its file and line, for messages
-    prompt: str | Messages
+    prompt: str | Messages  # Empty for a row that has none
     tools: Tools = None
     variables: Mapping[str, Any] = {}  # For the chat template
+    is_filled: bool = False  # It was made with the run's prompt template
+    fields: Mapping[str, Any] = {}  # The row as its file has it
 
 
 def encode(
-    source: ModelSource, prompt: str | Messages, tools: Tools = None, variables: Mapping[str, Any] | None = None
+    source: ModelSource,
+    prompt: str | Messages,
+    tools: Tools = None,
+    variables: Mapping[str, Any] | None = None,
+    is_filled: bool = False,
 ) -> Prompt:
+    """Every way of asking a model comes here, so that all use the run's system prompt, prompt template and format."""
     tokenizer, skip = source.tokenizer, ""
     is_text = tokenizer.template is None or tokenizer.template.source == tokenizer.style_template("text").source
     if not prompt:
@@ -58,7 +67,11 @@ def encode(
     except UnicodeEncodeError as error:
         invalid = error.object[error.start]
         raise OptionError(f"The prompt holds {invalid!a}, which is not valid Unicode. Give it as UTF-8 text.") from None
-    if is_text and (marker := source.data_options({}).response_marker):
+    template = None if is_filled else source.reading.template
+    if template or source.reading.system_prompt:
+        prompt = [_filled(template, message) if template else message for message in as_messages(prompt)]
+        prompt = with_system_prompt(prompt, source.reading.system_prompt)
+    if is_text and (marker := source.reading.response_marker):
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in read_messages(prompt)]
         prompt, skip = _with_marker(source, "\n\n".join(texts), marker)
     context = max_length(source.checkpoint.config)
@@ -79,30 +92,61 @@ def encode(
     return Prompt(tokens, is_text, skip)
 
 
+def as_messages(prompt: str | Messages) -> Messages:
+    return read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+
+def _filled(template: PromptTemplate, message: dict[str, Any]) -> dict[str, Any]:
+    """A user's text is the template's one field. For several, it is a JSON object of them."""
+    if message["role"] != "user":
+        return message
+    names, text = template.fields, message["content"]
+    values = {names[0]: text} if len(names) == 1 else parse_if_json(text.strip())
+    if not (isinstance(values, dict) and values.keys() >= set(names)):
+        raise OptionError(
+            f"This model's prompt is made of the fields {names}. Give them as columns of a --prompt_file, or write "
+            f"the prompt as a JSON object: {json.dumps(dict.fromkeys(names, '...'), ensure_ascii=False)}."
+        )
+    return message | {"content": template.fill({name: read_text(values[name]) for name in names})}
+
+
 def read_prompt_file(path: Path, options: DataOptions) -> Iterator[Question]:
-    """Rows are read as training data is, without their last answer. `options` may name fields that the rows lack."""
+    """Rows are read as training data is, without their last answer. `options` may name fields that the rows lack.
+
+    A row without a prompt gives an empty one.
+    """
+    # `encode` adds the system prompt, unless the caller has another.
+    options = replace(options, system_prompt=None)
     recognizers = [Recognizer(options), Recognizer(DataOptions())]
 
     def is_schema(columns: tuple[str, ...]) -> bool:
         return any(_schema(each, columns) for each in recognizers)
 
+    complete: dict[str, None] = {}  # The fields of an earlier row
     for row in read_file(path, is_schema, options.encoding, bare_text=True):
-        if all(map(is_empty, row.fields.values())):
-            continue
         if row.fields.keys() == {BARE_TEXT}:
-            yield Question(row.place, row.fields[BARE_TEXT])
+            text = row.fields[BARE_TEXT]
+            yield Question(row.place, "" if is_empty(text) else text, fields={"prompt": text})
+            continue
+        if all(map(is_empty, row.fields.values())):
+            yield Question(row.place, "", fields=row.fields)
             continue
         try:
             fields = normalise_row(row.fields, options)
-            schemas = [schema for each in recognizers if (schema := _schema(each, tuple(fields)))]
-            if not schemas:
+            if fields.keys() < complete.keys() and not _schema(recognizers[0], tuple(fields)):
+                fields = complete | fields  # Some exports leave a null field out.
+            found = [(schema, each.options) for each in recognizers if (schema := _schema(each, tuple(fields)))]
+            if not found:
                 raise DataError(
                     f"Can't tell the prompt from the fields {list(row.fields)!r:.200}. "
                     "Put it in `prompt`, `messages` or `text`, or in the fields that the run was trained on."
                 )
-            yield _question(Row(row.place, fields), schemas[0], options)
+            complete = dict.fromkeys(fields)
+            schema, template = found[0][0], found[0][1].prompt_template
+            question = _question(Row(row.place, fields), schema, replace(options, prompt_template=template))
+            yield question._replace(is_filled=bool(template), fields=row.fields)
         except NothingToTrain:
-            raise DataError(f"{row.place}: The prompt is empty. Fill it in or remove the row.") from None
+            yield Question(row.place, "", fields=row.fields)
         except DataError as error:
             raise DataError(f"{row.place}: {error}") from None
 
@@ -140,7 +184,9 @@ def _given_json(option: str, value: object) -> object:
 
 
 def _schema(recognizer: Recognizer, columns: tuple[str, ...]) -> RowSchema | None:
-    for names in (columns, (*columns, recognizer.options.response_field or "response")):
+    options = recognizer.options
+    labelled, answered = (*columns, "label"), (*columns, options.response_field or "response")
+    for names in (*[labelled] * bool(options.labels), columns, answered, labelled):
         try:
             return recognizer.schema_of(names)
         except DataError:

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from litlora.adapters.folding import fold
 from litlora.adapters.peft import CONFIG_FILE, StoredAdapter
+from litlora.chat_format.template import Style
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.side_files import configured_stop_ids
+from litlora.data.prepare import STYLE_NAMES
 from litlora.errors import CheckpointError, OptionError
 from litlora.options.data import DataOptions
 from litlora.options.parser import PathLike
@@ -21,6 +23,9 @@ from litlora.runs.folder import RECIPE_FILE, trained_folder
 
 _FIELD_OPTIONS = {"prompt_field", "response_field", "messages_field", "text_field"}
 _ROW_READING_OPTIONS = {
+    "system_prompt",
+    "prompt_template",
+    "labels",
     "response_marker",
     "mask_prompt",
     "keep_reasoning",
@@ -72,6 +77,11 @@ class ModelSource:
         return cls(checkpoint, adapter and adapter.on(checkpoint), tokenizer, recipe)
 
     @property
+    def folder(self) -> Path:
+        """The adapter's, or else the model's."""
+        return self.checkpoint.source.folder if self.adapter is None else self.adapter.folder
+
+    @property
     def quantize(self) -> str | None:
         """The `quantize` option that the adapter was trained with."""
         return self.recipe.get("quantize") if self.adapter and self.checkpoint.scheme is None else None
@@ -81,22 +91,43 @@ class ModelSource:
         """Whether its tokenizer's template is the one that it was trained with, here or in another tool."""
         return bool(self.recipe) or (self.adapter is not None and (self.adapter.folder / "tokenizer.json").exists())
 
+    @property
+    def template_name(self) -> str:
+        """What its tokenizer's template is, in words. A run saves one of our styles as a template too."""
+        if not self.has_trained_format:
+            return "the model's chat template"
+        own = (style for style in get_args(Style) if self.tokenizer.style_template(style) == self.tokenizer.template)
+        style = next(own, self._run_data.get("prompt_style"))
+        return (
+            f"{(STYLE_NAMES | {'text': 'no chat format'}).get(str(style), 'the saved chat template')}, as in training"
+        )
+
+    @property
+    def _run_data(self) -> Mapping[str, Any]:
+        run = self.recipe.get("data")
+        return run if isinstance(run, Mapping) else {}
+
+    @cached_property
+    def reading(self) -> DataOptions:
+        """The run's options for reading rows and asking."""
+        return self.data_options({})
+
     def data_options(self, given: Mapping[str, Any]) -> DataOptions:
         """The run's options for reading rows, overridden by `given`. Its template comes with the tokenizer."""
-        run = self.recipe.get("data")
         kept = {*_ROW_READING_OPTIONS, *(() if given.keys() & _FIELD_OPTIONS else _FIELD_OPTIONS)}
         if given.keys() & (_FIELD_OPTIONS - {"text_field"}) or given.get("mask_prompt") is False:
             kept.remove("response_marker")
         if "response_marker" in given:
             kept.remove("mask_prompt")
-        inherited = {name: run[name] for name in kept if name in run} if isinstance(run, Mapping) else {}
+        if any(given.get(name) for name in ("messages_field", "text_field", "response_marker")):
+            kept.remove("prompt_template")
+        inherited = {name: self._run_data[name] for name in kept if name in self._run_data}
         return DataOptions(**inherited | dict(given))
 
     def write_reading(self, folder: Path) -> None:
         """Save the recipe's options for reading rows, which hold no paths, beside a model made from this one."""
         if self.recipe:
-            options = self.data_options({})
-            data = {name: getattr(options, name) for name in sorted(_FIELD_OPTIONS | _ROW_READING_OPTIONS)}
+            data = {name: getattr(self.reading, name) for name in sorted(_FIELD_OPTIONS | _ROW_READING_OPTIONS)}
             (folder / RECIPE_FILE).write_text(yaml.safe_dump({"data": data}, allow_unicode=True), encoding="utf-8")
 
     def require_token(self, token: int) -> None:

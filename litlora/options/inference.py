@@ -1,10 +1,10 @@
 """The options of `load`, `generate`, `chat` and `evaluate`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from litlora.errors import OptionError
-from litlora.options.data import DataOptions, check_encoding
+from litlora.options.data import DataOptions, check_encoding, check_labels
 from litlora.options.run import Accelerator, Precision, Quantize, require_devices, require_positive, require_range
 
 
@@ -93,7 +93,7 @@ class ChatOptions(SamplingOptions, ModelOptions):
     """The system prompt, tools, and comparing with the base model."""
 
     sys_prompt: str | None = None
-    """The system message, for conversations that have none."""
+    """The system message, for conversations that have none. Default: the run's `data.system_prompt`."""
     tools: str | list[dict[str, Any]] | None = None
     """The functions that the model may call: a JSON file of their schemas, or that JSON itself."""
     compare: bool = False
@@ -142,6 +142,14 @@ class GenerateOptions(ChatOptions):
     """Answers that are generated at once. Default: as many as fit, up to 32."""
     json: bool = False
     """Print a line of JSON for each answer."""
+    classify: bool = False
+    """Answer with the likeliest of the labels that the run saved, and give a confidence."""
+    labels: list[str] | None = None
+    """Classify with these labels, as in `'[yes, no]'`."""
+    output: str | None = None
+    """Write the rows of `prompt_file` with their answers to this `.csv` file, instead of printing them."""
+    overwrite: bool = False
+    """Replace `output` if it exists."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,11 +161,23 @@ class GenerateOptions(ChatOptions):
             raise OptionError("limit and data.encoding apply to --prompt_file. Name a file, or remove them.")
         if self.num_samples > 1 and not self.temperature:
             raise OptionError(f"num_samples is {self.num_samples}, but at temperature 0 all would be equal. Raise it.")
+        if self.output is not None and not (self.prompt_file and self.output.lower().endswith(".csv")):
+            raise OptionError("output takes the name of a .csv file, for the rows of --prompt_file. Give both.")
+        if self.overwrite and self.output is None:
+            raise OptionError("overwrite applies to --output. Name a file, or remove it.")
+        check_labels("--labels", self.labels)
+        sampling = [each.name for each in fields(SamplingOptions) if getattr(self, each.name) != each.default]
+        if self.is_classifying and sampling:
+            raise OptionError(f"Classifying takes the likeliest label and generates no text, so remove {sampling[0]}.")
+
+    @property
+    def is_classifying(self) -> bool:
+        return self.classify or self.labels is not None
 
 
 @dataclass(frozen=True)
 class EvaluateOptions(ModelOptions):
-    """Measure a model on a data file, or on tasks of lm-evaluation-harness."""
+    """Measure a model on its run's held-out rows, on a data file, or on tasks of lm-evaluation-harness."""
 
     data: DataOptions = field(default_factory=DataOptions)
     tasks: str | list[str] | None = None
@@ -169,8 +189,8 @@ class EvaluateOptions(ModelOptions):
     compare: bool = True
     """Also measure an adapter's base model."""
     exact_match: bool = True
-    """Generate an answer to each row and compare it with the data's. `false` measures only the loss, which is much
-    faster."""
+    """Generate an answer to each row and compare it with the data's, and classify it if there are labels. `false`
+    measures only the loss, which is much faster."""
     max_new_tokens: int | None = None
     """The most tokens in an answer to a row of the data. Default: twice the expected answer's tokens plus 16, and 4096
     more for a model that reasons first."""
@@ -194,7 +214,7 @@ class EvaluateOptions(ModelOptions):
             raise OptionError("num_fewshot applies to --tasks, and there are none. Name some, or leave it out.")
         if not self.exact_match and (self.stop or self.max_new_tokens):
             raise OptionError("stop and max_new_tokens end answers, but exact_match false generates none. Remove them.")
-        for name in ("val_path", "val_split_fraction", "seed"):
+        for name in ("val_path", "val_split_fraction", "seed", "weights"):
             if getattr(self.data, name) is not None:
                 raise OptionError(
                     f"evaluate reads the rows of --data in order, and holds none out. Remove data.{name}."
