@@ -27,7 +27,7 @@ from litlora.options.data import DataOptions
 
 _LOOK_AHEAD_ROWS = 20
 _LABEL_ROWS_PAST_LIMIT = 10_000  # With a limit, a label column is judged by this many more rows.
-_RESPELT = "the label differs from the usual one in letter case or spaces, and is taken as that"
+_RESPELT = "the label differs from the usual one in letter case, spaces or Unicode form, and is taken as that"
 _MAX_REMARKS = 30  # Every row could have a key of its own.
 
 

@@ -1,6 +1,7 @@
 """Labels: one spelling for each class, and whether the answers of a dataset come from a small set."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from typing import Any
 from litlora.chat_format.json_text import as_text
 from litlora.options.data import MAX_LABELS
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # pandas writes these once a column has a missing value.
+# pandas writes these once a column has a missing value, and a spreadsheet under a cell's format.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?|(?:\.0+)?E\+00)")
+_MISSING = re.compile(r"NaN|nan|<NA>|#N/A|#(DIV/0|VALUE|REF|NUM)!|#NAME\?")  # `NA` and `None` may be classes.
 _MAX_CHARACTERS = 64
 # The labels are saved and uploaded with the adapter, so free text must not pass for them. In a field that isn't named
 # like a class, an answer has to be short, and be given to several different prompts.
@@ -19,8 +22,10 @@ _COUNTED_PROMPTS = MAX_LABELS * 10  # Of each answer. More would change no verdi
 
 
 def plain_label(value: Any) -> str:
-    """Booleans and whole numbers are spelt alike, whichever program wrote them."""
+    """Booleans and whole numbers are spelt alike, whichever program wrote them. A missing label is empty."""
     text = as_text(value).strip()
+    if _MISSING.fullmatch(text):
+        return ""
     if number := _WHOLE_NUMBER.fullmatch(text):
         return number[1]
     return text.lower() if text.lower() in ("true", "false") else text
@@ -28,7 +33,8 @@ def plain_label(value: Any) -> str:
 
 def label_key(value: Any) -> str:
     """Equal for the spellings of one class."""
-    return " ".join(plain_label(value).casefold().split())
+    text = unicodedata.normalize("NFKC", plain_label(value)).replace("\N{MINUS SIGN}", "-")
+    return " ".join(text.casefold().split())
 
 
 def usual_spellings(values: Iterable[Any]) -> dict[str, str]:
@@ -74,7 +80,7 @@ class AnswerCounts:
     def labels(self) -> list[str]:
         """Empty unless the answers come from a small set."""
         counts = [len(prompts) for prompts in self._prompts.values()]
-        if self._is_free_text or len(counts) < 2 or counts.count(1) > _MAX_RARE_SHARE * sum(counts):
+        if self._is_free_text or len(counts) < 2 or counts.count(1) > max(1, _MAX_RARE_SHARE * sum(counts)):
             return []
         wordy = {answer for answer in self.rows if len(answer.split()) > _MAX_WORDS}
         if doubtful := wordy | self._unnamed:

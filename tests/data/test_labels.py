@@ -17,6 +17,7 @@ def labelled(*labels, text="text", label="label"):
     [
         ([0, 1, 0, 1], "0 1 0 1"),
         ([-1, "1.0", -1.0, 1], "-1 1 -1 1"),
+        (["1,0", "NaN", "1E+00", "#N/A", "-1", "-1", "\N{MINUS SIGN}1"], "1 1 -1 -1 -1"),
         ([False, "TRUE", "False", True], "false true false true"),
         (["SPAM", "Spam ", "Spam", "ham", "ham"], "Spam Spam Spam ham ham"),
     ],
