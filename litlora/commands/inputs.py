@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from litlora.adapters.setup import require_initial_fit, training_tokenizer
+from litlora.adapters.setup import require_initial_fit, training_tokenizer, with_initial_changes
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
 from litlora.checkpoint.random_weights import with_random_weights
 from litlora.checkpoint.side_files import CARRIED_FILES
@@ -54,7 +54,7 @@ def _starting_weights(options: FinetuneOptions, checkpoint: Checkpoint) -> Weigh
             checkpoint.source.require(CARRIED_FILES, options.access_token)
     if options.random_weights:
         return with_random_weights(checkpoint, options.seed)
-    return checkpoint.with_weights(options.access_token)
+    return with_initial_changes(options, checkpoint.with_weights(options.access_token))
 
 
 def open_model(options: FinetuneOptions) -> Checkpoint:
@@ -73,6 +73,7 @@ def open_model(options: FinetuneOptions) -> Checkpoint:
             f"train.max_seq_length is {options.train.max_seq_length}, but {checkpoint.source.name} has learned only "
             f"{config.context} positions. Lower it, or leave it unset."
         )
+    checkpoint = with_initial_changes(options, checkpoint)
     require_initial_fit(options, checkpoint)
     return checkpoint
 
