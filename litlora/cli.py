@@ -128,7 +128,7 @@ COMMANDS = {
         GenerateOptions,
         "MODEL",
         [f'{_RUN} --prompt "Name a fruit." --compare true', f"{_RUN} --prompt_file prompts.txt --json true"],
-        "prompt prompt_file sys_prompt max_new_tokens temperature compare json",
+        "prompt prompt_file classify output sys_prompt max_new_tokens temperature compare json",
     ),
     "chat": Command(
         "Talk to a model.",
@@ -145,10 +145,10 @@ COMMANDS = {
         "name adapters host port api_key",
     ),
     "evaluate": Command(
-        "Measure a model and its base on a data file or on benchmark tasks.",
+        "Measure a model and its base on held-out rows, a data file or benchmark tasks.",
         EvaluateOptions,
         "MODEL",
-        [f"{_RUN} --data test.jsonl", f"{_RUN} --tasks mmlu,gsm8k --num_fewshot 5 --limit 100"],
+        [_RUN, f"{_RUN} --data test.jsonl", f"{_RUN} --tasks mmlu,gsm8k --num_fewshot 5 --limit 100"],
         "data.path tasks num_fewshot limit compare exact_match json",
     ),
     "merge_lora": Command(
