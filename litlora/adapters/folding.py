@@ -16,6 +16,7 @@ from torch import Tensor
 from litlora.adapters.peft import StoredAdapter
 from litlora.adapters.peft_import import AdapterTensor
 from litlora.adapters.peft_names import PREFIX
+from litlora.adapters.targets import adaptable_paths
 from litlora.checkpoint.folder import READ_ELEMENTS, Checkpoint, WeightedCheckpoint, begins_with
 from litlora.checkpoint.storage import Weight
 from litlora.model.config import Dtypes, LoRAConfig
@@ -124,12 +125,13 @@ class _Folding:
         self._tensors |= originals | copies
 
     def take_low_rank_tensors(self) -> None:
+        own = adaptable_paths(self._checkpoint)
         for key, (first, second) in [(key, pair) for key in self.remaining for pair in _FACTORS.items()]:
             module, is_embedding = key.removesuffix(first), "embedding" in first
             path = module.removeprefix(PREFIX) + ".weight"
             if module == key or module + second not in self.remaining:
                 continue
-            if not self._checkpoint.family.unloaded_name(path) and not is_embedding:
+            if module.removeprefix(PREFIX) in own:
                 continue  # The decoder runs these itself.
             a, b, magnitude = map(self.remaining.get, keys := (key, module + second, f"{module}.lora_magnitude_vector"))
             if a and b and (name := self._claim(path, *keys)):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litlora.adapters.peft_names import PREFIX
+from litlora.adapters.targets import adaptable_paths
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.tensors import StoredTensor
 from litlora.model.config import ExpertsConfig, LoRAConfig
@@ -80,7 +81,7 @@ def with_one_rank(
 def in_our_names(tensors: Mapping[str, AdapterTensor], checkpoint: Checkpoint, rank: int) -> dict[str, AdapterTensor]:
     """Transformers 4 and text-only models name modules differently, and version 5 stacks a block's experts."""
     named = {_loaded_name(key, checkpoint): tensor for key, tensor in tensors.items()}
-    named = _without_untrained_towers(named, checkpoint)
+    named = _without_untrained_extras(named, checkpoint)
     if (experts := checkpoint.config.experts) is None:
         return named
     for key in list(named):
@@ -101,14 +102,15 @@ def _loaded_name(key: str, checkpoint: Checkpoint) -> str:
     return PREFIX + checkpoint.family.loaded_name(checkpoint.stored_name(key.removeprefix(PREFIX)))
 
 
-def _without_untrained_towers(named: dict[str, AdapterTensor], checkpoint: Checkpoint) -> dict[str, AdapterTensor]:
-    """The usual target names also pick a vision tower's layers, whose B stays zero in a run on text."""
+def _without_untrained_extras(named: dict[str, AdapterTensor], checkpoint: Checkpoint) -> dict[str, AdapterTensor]:
+    """The usual target names also pick layers that text never reaches, such as a vision tower's. Their B stays zero."""
+    own = adaptable_paths(checkpoint)
     untrained = {
         key.removesuffix("B.weight")
         for key, tensor in named.items()
         if key.endswith(".lora_B.weight")
-        and checkpoint.family.unloaded_name(key.removeprefix(PREFIX))
-        and not tensor.read().any()
+        and key.removeprefix(PREFIX).removesuffix(".lora_B.weight") not in own
+        and not (".experts." in key or _ROUTER.fullmatch(key) or tensor.read().any())
     }
     return {key: tensor for key, tensor in named.items() if key.rpartition("lora_")[0] + "lora_" not in untrained}
 

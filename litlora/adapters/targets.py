@@ -21,6 +21,10 @@ def all_targets(checkpoint: Checkpoint) -> list[Target]:
     return [(name, part) for name, layer in layers.items() for part in layer.parts]
 
 
+def adaptable_paths(checkpoint: Checkpoint) -> set[str]:
+    return {checkpoint.peft_module(*target) for target in all_targets(checkpoint)}
+
+
 def adapting(targets: Collection[Target], lora: LoRAConfig, checkpoint: Checkpoint) -> LoRAConfig:
     """`lora`, with adapters on these parts and no others."""
     by_block: list[set[str]] = [set() for _ in range(checkpoint.config.layers)]
