@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import litlora
 from litlora.checkpoint import write
@@ -15,10 +15,9 @@ from litlora.cli import main
 from litlora.export import staging
 from litlora.export.changes import Changes
 from litlora.export.merge import round_stochastically
-from litlora.families import FAMILIES
 from tests import oracles, tiny
 from tests.export.adapters import answer, logits, write_random_adapter
-from tests.families.variants import spell_as_transformers_4, write_variant
+from tests.families.variants import DECODERS, spell_as_transformers_4, write_variant
 from tests.quant import folders
 from tests.tiny import FACTS
 
@@ -37,9 +36,8 @@ def adapter(tied_llama, tmp_path):
 
 def assert_merges_as_peft_runs(base, adapter, **options):
     merged = litlora.merge_lora(adapter, **options)
-    model, found = AutoModelForCausalLM.from_pretrained(
-        merged.out_dir, attn_implementation="eager", output_loading_info=True
-    )
+    loader = oracles.auto_class(AutoConfig.from_pretrained(base))
+    model, found = loader.from_pretrained(merged.out_dir, attn_implementation="eager", output_loading_info=True)
     assert not any(found.values())
     torch.testing.assert_close(logits(model), logits(oracles.peft_model(base, adapter)), atol=1e-4, rtol=1e-4)
     assert merged.drift.divergence < 1e-6 < 1e-3 < merged.drift.effect
@@ -51,7 +49,7 @@ def read_config(folder, name="config.json"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*FAMILIES, "phi normed and tied", "llama in several files"])
+@pytest.mark.parametrize("name", [*DECODERS, "phi normed and tied", "llama in several files"])
 def test_transformers_runs_the_merged_model_as_peft_runs_the_adapter(name, tmp_path):
     base = write_variant(name, tmp_path / "base")
     if name == "gpt2":
