@@ -114,24 +114,24 @@ class Pipeline:
 
     def run(
         self,
-        batches: Sequence[Batch],
-        before_forward: Callable[[int], None],
+        tokens: Sequence[int],
+        prepare: Callable[[int], Batch],
         waiting: AbstractContextManager,
         graphed: bool = False,
     ) -> None:
-        """`before_forward` gets a micro-batch's index. `waiting` is entered whenever the stage is not computing.
+        """`tokens` has each micro-batch's length. `waiting` is entered whenever the stage is not computing.
 
-        The batches are on the device, or if `graphed` on the host and captured already.
+        `prepare` gives one by its index, right before its forward pass: on the device, or if `graphed` on the host.
         """
         slots = self._graphed if graphed else [self._new_slot() for _ in range(self._in_flight)]
-        self._scheduled.begin(batches, slots, before_forward, waiting)
+        self._scheduled.begin(tokens, prepare, slots, waiting)
         # The schedule refuses fewer micro-batches than stages. Those that make up the number do nothing.
-        schedule = _Schedule(self._scheduled, max(len(batches), self._stage.count), scale_grads=False)
+        schedule = _Schedule(self._scheduled, max(len(tokens), self._stage.count), scale_grads=False)
         with waiting:
             schedule.step(return_outputs=False)
 
     def capture(self, batches: Sequence[Batch], largest: Batch) -> None:
-        """Capture the CUDA graphs that these micro-batches lack. It waits for the device, but for no other rank."""
+        """Capture the CUDA graphs that a `graphed` run of these needs. It waits for the device, but for no other rank."""
         self._graphed = self._graphed or [
             _GraphedSlot(self._new_slot(), self._stage, largest) for _ in range(self._in_flight)
         ]
@@ -160,21 +160,20 @@ class _ScheduledStage(PipelineStage):
 
     def begin(
         self,
-        batches: Sequence[Batch],
+        tokens: Sequence[int],
+        prepare: Callable[[int], Batch],
         slots: Sequence[_Slot | _GraphedSlot],
-        before_forward: Callable[[int], None],
         waiting: AbstractContextManager,
     ) -> None:
-        self._batches, self._slots, self._before_forward, self._waiting = batches, slots, before_forward, waiting
+        self._tokens, self._prepare, self._slots, self._waiting = tokens, prepare, slots, waiting
 
     def get_fwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
         return self._receives(self._own.inputs, chunk, self._own.previous_rank)
 
     def forward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
-        if chunk < len(self._batches):
+        if chunk < len(self._tokens):
             with self._computing() as inputs:
-                self._before_forward(chunk)
-                self._to_send = self._slots[chunk % len(self._slots)].forward(inputs, self._batches[chunk])
+                self._to_send = self._slots[chunk % len(self._slots)].forward(inputs, self._prepare(chunk))
 
     def get_fwd_send_ops(self, chunk: int) -> list[dist.P2POp]:
         return self._sends(self._own.next_rank)
@@ -183,7 +182,7 @@ class _ScheduledStage(PipelineStage):
         return self._receives(_with_gradients(self._own.outputs), chunk, self._own.next_rank)
 
     def backward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
-        if chunk < len(self._batches):
+        if chunk < len(self._tokens):
             with self._computing() as gradients:
                 self._to_send = self._slots[chunk % len(self._slots)].backward(gradients)
 
@@ -191,7 +190,7 @@ class _ScheduledStage(PipelineStage):
         return self._sends(self._own.previous_rank)
 
     def _receives(self, spec: CarrySpec, chunk: int, rank: int) -> list[dist.P2POp]:
-        self._received = self._own.empty(spec, len(self._batches[chunk].tokens)) if chunk < len(self._batches) else {}
+        self._received = self._own.empty(spec, self._tokens[chunk]) if chunk < len(self._tokens) else {}
         return [dist.P2POp(dist.irecv, tensor, rank, self.group) for tensor in self._received.values()]
 
     def _sends(self, rank: int) -> list[dist.P2POp]:

@@ -5,7 +5,7 @@ device. All stages pack the same micro-batches, so each knows the size of what i
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ class TensorSpec(NamedTuple):
 
 
 CarrySpec = dict[str, TensorSpec]
+Read = Callable[[str], Tensor]
 
 
 class Stage:
@@ -143,3 +144,24 @@ class Stage:
                     yield name, tensor
         elif self._ranks.index < self.count:  # The other replicas hold the same.
             self._ranks.send_tensors(own, 0)
+
+    def scatter_state(self, read: Read, load: Callable[[Read], None]) -> None:
+        """The inverse: every rank calls `load`, which asks for its own tensors by name. Only rank 0 calls `read`."""
+        ranks = self._ranks
+
+        def ask(name: str | None) -> bool:
+            """Rank 0 answers one name of each other rank. Returns whether any rank, this one included, had one."""
+            heartbeat()
+            asked = ranks.gather(name)
+            for rank, theirs in enumerate(asked) if ranks.index == 0 else ():
+                if rank and theirs:
+                    ranks.send_tensors([(theirs, read(theirs))], rank)
+            return any(asked)
+
+        def fetch(name: str) -> Tensor:
+            ask(name)
+            return (dict(ranks.receive_tensors(0))[name] if ranks.index else read(name)).to(self.device)
+
+        load(fetch)
+        while ask(None):  # Other stages may have more.
+            pass

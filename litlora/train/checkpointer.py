@@ -9,7 +9,6 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -146,22 +145,8 @@ def restore(state: State, optimizer: AdapterOptimizer, ranks: Ranks) -> list[Met
 
     if optimizer.stage is None:
         optimizer.load_state(read)
-        return history
-
-    def read_for_stage(name: str | None) -> tuple[bool, Tensor | None]:
-        """Stages ask for different tensors, and None when they have all. Says whether any rank still asked."""
-        heartbeat()
-        asked = ranks.gather(name)
-        if ranks.index > 0:
-            return any(asked), dict(ranks.receive_tensors(0))[name] if name else None
-        for rank, theirs in enumerate(asked):
-            if rank and theirs:
-                ranks.send_tensors([(theirs, tensors[theirs].read())], rank)
-        return any(asked), tensors[name].read() if name else None
-
-    optimizer.load_state(lambda name: cast(Tensor, read_for_stage(name)[1]).to(ranks.device))
-    while read_for_stage(None)[0]:
-        pass
+    else:
+        optimizer.stage.scatter_state(lambda name: tensors[name].read(), optimizer.load_state)
     return history
 
 

@@ -165,8 +165,13 @@ class Trainer:
         """Run them through the pipeline's schedule, by CUDA graphs if all of them fit one."""
         assert self._pipeline is not None
         graphed = may_graph and self.capture_pipelined(micro_batches)
-        batches = [one.batch if graphed else self._to_device(one) for one in micro_batches]
-        self._pipeline.run(batches, lambda index: self._set_checkpointing(micro_batches[index]), waiting, graphed)
+        self._make_room_for(max(one.size for one in micro_batches))
+        self._pipeline.run(
+            [len(one.batch.tokens) for one in micro_batches],
+            lambda index: micro_batches[index].batch if graphed else self._to_device(micro_batches[index]),
+            waiting,
+            graphed,
+        )
 
     def capture_pipelined(self, micro_batches: Sequence[MicroBatch]) -> bool:
         """Capture this stage's CUDA graphs ahead of a step, with no other rank. Returns whether it can use them."""
@@ -179,13 +184,16 @@ class Trainer:
         return True
 
     def _to_device(self, micro_batch: MicroBatch) -> Batch:
-        if micro_batch.size > self.plan.micro_batch_tokens:  # A longer example needs the graphs' memory.
+        self._make_room_for(micro_batch.size)
+        self._set_checkpointing(micro_batch)
+        return micro_batch.batch.to(self.ranks.device)
+
+    def _make_room_for(self, size: int) -> None:
+        if size > self.plan.micro_batch_tokens:  # A longer example needs the graphs' memory.
             if self._graphs is not None:
                 self._graphs.release()
             if self._pipeline is not None:
                 self._pipeline.release_graphs()
-        self._set_checkpointing(micro_batch)
-        return micro_batch.batch.to(self.ranks.device)
 
     def _set_checkpointing(self, micro_batch: MicroBatch) -> None:
         self._checkpointing.policy = self._own_plan.activation_policy(micro_batch.size)

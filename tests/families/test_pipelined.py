@@ -41,7 +41,7 @@ def errors_of_a_stage(folder, ranks):
         assign(model, tiny.trained_values(whole))
         stage.connect(batches[1])
         pipeline = Pipeline(stage, lambda run, batch: (-run(batch).sum()).backward(), contextlib.nullcontext)
-        pipeline.run(batches, lambda index: None, contextlib.nullcontext())
+        pipeline.run([len(batch.tokens) for batch in batches], batches.__getitem__, contextlib.nullcontext())
         own = {name: p.grad for name, p in model.named_parameters() if p.requires_grad and not p.is_meta}
         errors[first, "gradients"] = tiny.relative_error(own, {name: whole.get_parameter(name).grad for name in own})
         with torch.no_grad():
