@@ -54,7 +54,7 @@ def fill_frozen(
     for name, stack in stacks.items():
         parameter, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
         layer = module if isinstance(module, LoRALinear) and parameter is module.weight else None
-        shard, first = local(parameter), _first_row(parameter)
+        shard, first = local(parameter), first_row(parameter)
         for part, stored in enumerate(stack):
             for start, stop in _overlap(stored, first, len(shard)):
                 shard[start - first : stop - first].copy_(_read_rows(layer, stored, part, start, stop, shard.device))
@@ -87,7 +87,7 @@ def assign(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
 
 def fill(tensor: Tensor, value: Tensor) -> None:
     """Set this rank's shard from the unsharded value."""
-    shard, first = local(tensor), _first_row(tensor)
+    shard, first = local(tensor), first_row(tensor)
     shard.copy_(value[first : first + len(shard)] if shard.dim() else value)
 
 
@@ -96,7 +96,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def _first_row(tensor: Tensor) -> int:
+def first_row(tensor: Tensor) -> int:
     if not isinstance(tensor, DTensor):
         return 0
     mesh = tensor.device_mesh
