@@ -84,12 +84,12 @@ class Ranks:
         return mesh
 
     def subgroup(self, groups: Iterable[Iterable[int]]) -> dist.ProcessGroup | None:
-        """Every rank names the same groups of ranks, and gets the one that it is in, if any."""
+        """Every rank names the same division of all ranks, and gets the group that it is in."""
         key = tuple(map(tuple, groups))
         if key not in self._subgroups:
             own = self._subgroups[key] = dist.new_subgroups_by_enumeration(list(map(list, key)), PATIENCE)[0]
-            if own is not None:  # NCCL needs a collective of all its ranks before two of them may send to each other.
-                dist.all_reduce(torch.zeros(1, device=self.device), group=own)
+            # NCCL needs a collective of all its ranks before two of them may send to each other.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=own)
         return self._subgroups[key]
 
     def connect(self) -> None:

@@ -20,6 +20,8 @@ from litlora.parallel.fsdp import Sharding
 from litlora.parallel.shards import leave_on_meta
 from litlora.parallel.watchdog import heartbeat
 
+_EXCHANGED_ELEMENTS = 2**22  # Of a tied gradient at once, which bounds the buffer that receives them
+
 
 class TensorSpec(NamedTuple):
     token_shape: torch.Size  # Without the first dimension, which is the tokens
@@ -55,7 +57,6 @@ class Stage:
         pipelines = [range(start, start + self.count) for start in range(0, ranks.count, self.count)]
         self.group = ranks.subgroup(pipelines)
         self._replica_group = ranks.subgroup(zip(*pipelines, strict=True)) if self.replicas > 1 else None
-        self._ends_group = ranks.subgroup((one[0], one[-1]) for one in pipelines) if self._tied else None
         wrap_forward(model, self._through_all_stages)
 
     def connect(self, batch: Batch) -> None:
@@ -130,8 +131,18 @@ class Stage:
         if self._replica_group is not None:
             dist.all_reduce(buffer, group=self._replica_group)
         for name in self._tied if self.is_first or self.is_last else ():
-            dist.all_reduce(gradients[name], group=self._ends_group)
+            self._add_other_ends_(gradients[name])
         return [gradient for name, gradient in gradients.items() if self.is_first or name not in self._tied]
+
+    def _add_other_ends_(self, gradient: Tensor) -> None:
+        """An all-reduce between the first and the last stage, without the memory of another group."""
+        other_end = self._ranks.index + (self.count - 1) * (1 if self.is_first else -1)
+        for piece in gradient.view(-1).split(_EXCHANGED_ELEMENTS):
+            theirs = torch.empty_like(piece)
+            operations = [(dist.isend, piece), (dist.irecv, theirs)]
+            for work in dist.batch_isend_irecv([dist.P2POp(*each, other_end, self.group) for each in operations]):
+                work.wait()
+            piece += theirs
 
     def gather_state(self, own: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """On rank 0, every stage's named CPU tensors, one at a time and each name once. Every rank must iterate."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from litlora.families import FAMILIES
 from litlora.generation.engine import Engine, generate
 from litlora.model.adapted import AdaptedModel
 from litlora.model.config import Dtypes, LoRAConfig
@@ -18,6 +17,7 @@ from litlora.parallel.pipeline import Pipeline
 from litlora.parallel.shards import assign, initialise_adapters, load_frozen
 from litlora.parallel.stage import Stage
 from tests import tiny
+from tests.families.variants import DECODERS
 
 LORA = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5, dropout=0.2)
 
@@ -57,11 +57,11 @@ def errors_by_rank(folders, report):
 
 @pytest.fixture(scope="module")
 def errors(folders):
-    return launch(errors_by_rank, {family: folders[family] for family in FAMILIES}, 3, "cpu", lambda event: None)
+    return launch(errors_by_rank, {family: folders[family] for family in DECODERS}, 3, "cpu", lambda event: None)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_pipeline_has_the_whole_models_gradients_and_answers(family, errors):
     for found in errors[family]:
         assert found and found == pytest.approx(dict.fromkeys(found, 0), abs=1e-5)
