@@ -131,7 +131,7 @@ class Pipeline:
             schedule.step(return_outputs=False)
 
     def capture(self, batches: Sequence[Batch], largest: Batch) -> None:
-        """Capture the CUDA graphs that a `graphed` run of these needs. It waits for the device, but for no other rank."""
+        """Capture the CUDA graphs that a `graphed` run of these needs. It waits for no other rank."""
         self._graphed = self._graphed or [
             _GraphedSlot(self._new_slot(), self._stage, largest) for _ in range(self._in_flight)
         ]
