@@ -19,7 +19,30 @@ _NEOX = {"model_type": "gpt_neox"}
 _GEMMA = {"model_type": "gemma3_text", "num_key_value_heads": 1}
 _QWEN = {"model_type": "qwen3_moe", "num_key_value_heads": 4, "norm_topk_prob": True, "router_aux_loss_coef": 0.0}
 _FEW_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-# On a GPU these are Pythia 1.4B, Gemma 3 1B with a window that rows outgrow, and four blocks of Qwen3 30B-A3B.
+_HYBRID = {"model_type": "qwen3_5_text", "head_dim": 256, "tie_word_embeddings": True, "full_attention_interval": 4}
+_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+_GEMMA4 = {"model_type": "gemma4_text", "num_key_value_heads": 1, "head_dim": 256, "global_head_dim": 512}
+_GEMMA4 |= {"use_double_wide_mlp": True, "final_logit_softcapping": 30.0, "sliding_window": 128}
+_GPT_OSS = {"model_type": "gpt_oss", "head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
+_GPT_OSS |= {"sliding_window": 128, "router_aux_loss_coef": 0.0}
+
+
+def _hybrid(kv_heads: int, linear_heads: int) -> dict[str, Any]:
+    heads = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), linear_heads)
+    return _HYBRID | heads | {"num_key_value_heads": kv_heads}
+
+
+def _gemma4(layer_types: list[str], sharing: int, per_layer: int, vocabulary: int) -> dict[str, Any]:
+    inputs = {"hidden_size_per_layer_input": per_layer, "vocab_size_per_layer_input": vocabulary}
+    return (
+        _GEMMA4
+        | inputs
+        | {"layer_types": [f"{kind}_attention" for kind in layer_types], "num_kv_shared_layers": sharing}
+    )
+
+
+# On a GPU these are Pythia 1.4B, Gemma 3 1B, four blocks of Qwen3 30B-A3B, Qwen3.5 0.8B, Gemma 4 E2B and four blocks of
+# gpt-oss-20b, with windows that rows outgrow. A CPU's are narrower and shallower, with the same kinds of head.
 MODELS: dict[str, dict[str, tuple[tuple[int, ...], dict[str, Any]]]] = {
     "parallel": {"cpu": ((16384, 512, 2048, 6, 8), _NEOX), "gpu": ((50304, 2048, 8192, 24, 16), _NEOX)},
     "window": {
@@ -30,8 +53,25 @@ MODELS: dict[str, dict[str, tuple[tuple[int, ...], dict[str, Any]]]] = {
         "cpu": ((16384, 512, 1536, 4, 8), _QWEN | _FEW_EXPERTS),
         "gpu": ((151936, 2048, 6144, 4, 32), _QWEN | {"head_dim": 128}),
     },
+    "hybrid": {
+        "cpu": ((16384, 512, 1792, 4, 4), _hybrid(1, 8)),
+        "gpu": ((248320, 1024, 3584, 24, 8), _hybrid(2, 16)),
+    },
+    "gemma4": {
+        "cpu": ((16384, 512, 2048, 6, 3), _gemma4(["sliding", "sliding", "full"] * 2, 3, 96, 16384)),
+        "gpu": ((262144, 1536, 6144, 35, 8), _gemma4((["sliding"] * 4 + ["full"]) * 7, 20, 256, 262144)),
+    },
+    "gpt-oss": {
+        "cpu": ((16384, 512, 512, 4, 12), _GPT_OSS | {"num_key_value_heads": 2}),
+        "gpu": ((201088, 2880, 2880, 4, 64), _GPT_OSS | {"num_key_value_heads": 8}),
+    },
 }
-_NEOX_TARGETS = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
+# Where PEFT needs other names than a Llama's for the layers that we adapt
+_TARGETS = {
+    "parallel": {"targets": ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]},
+    "hybrid": {"targets": [*TARGETS, "in_proj_qkv", "in_proj_z", "out_proj"]},
+    "gpt-oss": {"targets": TARGETS[:4], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
 _WORDS = ("the", "river", "runs", "north", "past", "a", "stone", "and", "old", "mill")  # One token each for GPT-2
 _COLUMNS = (
     "Rows x micro-batches",
@@ -54,15 +94,19 @@ def _compared(case: Case, configuration: str) -> list[str]:
     return [case.name, *speeds, f"{ours.tokens_per_second / peer.tokens_per_second:.2f}", *peaks]
 
 
-def _rows_of_kind(kind: str, shared: dict[str, object], rows: int, scratch: Path) -> Iterator[str]:
-    sizes, settings = MODELS[kind]["cpu" if shared["accelerator"] == "cpu" else "gpu"]
-    config = dict(zip(_SIZES, sizes, strict=True)) | settings
+def model_config(kind: str, device: str) -> dict[str, Any]:
+    sizes, settings = MODELS[kind]["cpu" if device == "cpu" else "gpu"]
+    return dict(zip(_SIZES, sizes, strict=True)) | settings
+
+
+def _rows_of_kind(kind: str, shared: dict[str, object], arguments: argparse.Namespace, scratch: Path) -> Iterator[str]:
+    config = model_config(kind, str(shared["accelerator"]))
     model = write_random_model(config, scratch / kind)
-    data = write_rows(WORKLOADS["small"], rows, scratch / f"{kind}.jsonl", config["vocab_size"])
+    data = write_rows(WORKLOADS["small"], arguments.rows, scratch / f"{kind}.jsonl", config["vocab_size"])
     options = shared | {"checkpoint_dir": model, "data.path": data}
-    for size, accumulation in ((2, 1), (12, 1), (12, 2)):
-        case = _batched(options, size, accumulation, max(5, rows // (size * accumulation)), scratch)
-        case.job["targets"] = _NEOX_TARGETS if kind == "parallel" else TARGETS
+    for size, accumulation in (map(int, batch.split("x")) for batch in arguments.batches):
+        case = _batched(options, size, accumulation, max(5, arguments.rows // (size * accumulation)), scratch)
+        case.job.update(_TARGETS.get(kind, {}))
         yield row(kind, *_compared(case, f"accumulation {accumulation}"))
 
 
@@ -82,11 +126,13 @@ def families(parser: argparse.ArgumentParser) -> None:
     on_cpu = machine.device == "cpu"
     parser.add_argument("--kinds", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rows", type=int, default=60 if on_cpu else 1200, help="Trained on in each run.")
+    batches = ["1x8", "2x1", "12x1"] if on_cpu else ["2x1", "12x1", "12x2"]
+    parser.add_argument("--batches", nargs="+", default=batches, help="Each is rows x micro-batches, such as 12x2.")
     arguments = _parsed(parser)
     lines = [f"{machine}, compile {arguments.compile}.\n", header("Kind", *_COLUMNS)]
     with tempfile.TemporaryDirectory() as folder:
         for kind in arguments.kinds:
-            lines += _rows_of_kind(kind, machine.options(arguments.compile), arguments.rows, Path(folder))
+            lines += _rows_of_kind(kind, machine.options(arguments.compile), arguments, Path(folder))
     publish(f"families {machine.device} {arguments.compile} {' '.join(arguments.kinds)}", lines, arguments.write)
 
 

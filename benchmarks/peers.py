@@ -101,8 +101,8 @@ def run_trl(job: Job, clock: Clock, accumulation: int, attention: str = "sdpa", 
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["dtype"], attn_implementation=attention)
-    targets = job.get("targets", TARGETS)
-    adapters = LoraConfig(r=job["rank"], lora_alpha=job["rank"], target_modules=targets, task_type="CAUSAL_LM")
+    targets = {"target_modules": job.get("targets", TARGETS), "target_parameters": job.get("target_parameters")}
+    adapters = LoraConfig(r=job["rank"], lora_alpha=job["rank"], task_type="CAUSAL_LM", **targets)
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     _run_sft_trainer(get_peft_model(model, adapters), tokenizer, job, clock, accumulation, **settings)
 

@@ -62,13 +62,14 @@ class Case:
         inputs = read_inputs(options, None)
         examples, config = inputs.data.train, inputs.checkpoint.config
         tokens, labels = examples.tokens, np.where(examples.trained, examples.tokens, -100)
+        described = config, config.blocks[0], *config.attentions[:1]
         spans = [
             map(examples.span, global_batch.examples)
             for global_batch in global_batches(examples, options.train, options.seed)
         ]
         return {
             "model": str(inputs.checkpoint.source.folder),
-            "shape": {name: value for name, value in vars(config).items() if type(value) is int}
+            "shape": {name: value for part in described for name, value in vars(part).items() if type(value) is int}
             | {"layers": config.layers},
             "device": options.accelerator,
             "dtype": str(Dtypes.of(options.precision).weights).removeprefix("torch."),
