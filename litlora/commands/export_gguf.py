@@ -11,14 +11,14 @@ from litlora.chat_format.tokenizer import Tokenizer
 from litlora.errors import OptionError
 from litlora.export.card import hub_id, model_card
 from litlora.export.changes import Changes, open_adapter
-from litlora.export.gguf_adapter import refuse_what_gguf_lacks, write_gguf
+from litlora.export.gguf_adapter import has_fused_form, refuse_what_gguf_lacks, write_gguf
 from litlora.export.staging import choose_out_dir, staged
 from litlora.inference.source import ModelSource
 from litlora.options.commands import GGUFOptions
 from litlora.options.parser import PathLike, check_options
 from litlora.output import unfailing_output
 
-_ADAPTER = "adapter.gguf"
+_ADAPTER, _FUSED_ADAPTER = "adapter.gguf", "adapter-fused.gguf"
 
 
 @unfailing_output()
@@ -42,7 +42,9 @@ def export_gguf(checkpoint_dir: PathLike, **options: Any) -> Path:
         "README.md": model_card("gguf", adapter.folder, hub_id(adapter.base_model)),
     }
     with staged(out_dir, (adapter.folder / WEIGHTS_FILE).stat().st_size) as folder:
-        write_gguf(folder / _ADAPTER, changes, checkpoint, adapter.rank)
+        write_gguf(folder / _ADAPTER, changes, checkpoint)
+        if has_fused_form(changes, checkpoint):
+            write_gguf(folder / _FUSED_ADAPTER, changes, checkpoint, fused=True)
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
     print(_instructions(out_dir, source, adapter.folder))
@@ -61,6 +63,8 @@ def _instructions(folder: Path, source: ModelSource, adapter: Path) -> str:
         f"  {shlex.join(server)}",
         "Ollama does not load adapters. For Ollama, run `litlora merge_lora`.",
     ]
+    if (folder / _FUSED_ADAPTER).exists():
+        lines.append(f"If llama.cpp says that a tensor does not exist in the base model, use {_FUSED_ADAPTER}.")
     if source.quantize or source.checkpoint.scheme:
         lines.append("The adapter was trained on quantised weights, which differ from those in base.gguf.")
         lines.append("To keep the weights that it was trained on, run `litlora merge_lora`.")

@@ -25,6 +25,7 @@ _WEIGHTS = (
     "model-*-of-*.safetensors",
     "model.safetensors.index.json",
     "adapter.gguf",
+    "adapter-fused.gguf",
 )
 _REWRITTEN = (CONFIG_FILE, "config.json", "tokenizer_config.json", "generation_config.json")
 _AS_THEY_ARE = (*_WEIGHTS, *CARRIED_FILES, "tokenizer.json", "special_tokens_map.json", "chat_template.jinja")

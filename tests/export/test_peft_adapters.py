@@ -1,9 +1,11 @@
 """Adapters that PEFT saved with settings which our runs never use."""
 
+import copy
 import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
@@ -73,6 +75,7 @@ def resized(base, rows):
 def saved_by_peft(base, folder, rows=None, trains=lambda name: True, **settings):
     """Returns what PEFT makes of the files."""
     torch.manual_seed(0)
+    settings = copy.deepcopy(settings)  # PEFT changes the lists that it is given.
     config = LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "up_proj"]} | settings)
     peft = get_peft_model(resized(base, rows), config)
     for name, parameter in oracles.peft_parameters(peft).items():
@@ -190,13 +193,46 @@ def test_a_tensor_without_a_place_or_a_deeper_base_is_refused(bases, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["saved tied head", "embedding", "vision"])
-def test_training_on_and_gguf_point_to_merging_rather_than_drop_a_tensor(case, bases, tmp_path):
+def test_gguf_points_to_merging_rather_than_drop_a_tensor(case, bases, tmp_path):
     name, _, settings = CASES[case]
     saved_by_peft(bases[name], tmp_path / "adapter", **settings)
     with pytest.raises(litlora.CheckpointError, match="Merge it with `litlora merge_lora`"):
-        litlora.finetune_lora(bases[name], initial_adapter=tmp_path / "adapter", out_dir=tmp_path / "run")
-    with pytest.raises(litlora.CheckpointError, match="Merge it with `litlora merge_lora`"):
         litlora.export_gguf(tmp_path / "adapter")
+
+
+TRAINED_ON = ["saved tied head", "saved and kept tied", "saved and grown", "saved norms and linear", "biases"]
+TRAINED_ON += ["both ends grown", "embedding's own rank", "blocks with a gap", "vision with DoRA"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", TRAINED_ON)
+def test_a_run_keeps_the_other_tensors_and_peft_loads_its_result(case, bases, tmp_path):
+    name, rows, settings = CASES[case]
+    before = saved_by_peft(bases[name], tmp_path / "adapter", rows, **settings)
+    rows_of_data = [{"text": f"river <{rows - 1}> stone" if rows else "river stone"}] * 2
+    options = {"initial_adapter": tmp_path / "adapter", "data": rows_of_data, "train.max_steps": 2, "eval.samples": 0}
+    run = litlora.finetune_lora(bases[name], **options | EXACT | {"optimizer.lr": 0.01}, out_dir=tmp_path / "run")
+    text = torch.tensor([AutoTokenizer.from_pretrained(run.adapter_dir).encode(rows_of_data[0]["text"])])
+    tokens = torch.cat([text, torch.tensor([[257]])], 1)
+    expected = F.cross_entropy(logits(before, tokens)[:-1], tokens[0, 1:]).item()
+    assert run.train_loss[0] == pytest.approx(expected, rel=1e-4)
+    shutil.rmtree(tmp_path / "adapter")
+    after = PeftModel.from_pretrained(resized(bases[name], rows), run.adapter_dir).eval()
+    with litlora.load(run.adapter_dir, **EXACT) as llm:
+        assert_logits(llm, after, tokens)
+    old, new = (dict(model.named_parameters()) for model in (before, after))
+    moved = {key for key in old if old[key].shape == new[key].shape and not torch.equal(old[key], new[key])}
+    assert moved and all(".lora_" in key and "vision" not in key for key in moved)
+
+
+def test_what_cannot_train_on_from_an_adapter_is_refused(bases, tmp_path):
+    for case, options, message in (
+        ("saved ends", {"new_tokens": ["<a>"]}, "can't hold new_tokens"),
+        ("embedding alone with DoRA", {}, "nothing would train"),
+    ):
+        saved_by_peft(bases["untied"], tmp_path / case, **CASES[case][2])
+        with pytest.raises(litlora.OptionError, match=message):
+            litlora.finetune_lora(bases["untied"], initial_adapter=tmp_path / case, out_dir=tmp_path / "run", **options)
 
 
 @pytest.mark.parametrize(("name", "settings"), [("tied", CASES["other parts in each block"][2]), ("gemma3", {})])
