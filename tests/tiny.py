@@ -98,6 +98,8 @@ def write_checkpoint(folder, model_type="llama", max_shard_size="1GB", text_type
                 tensor.normal_(*_TELLING[word])
             elif model_type == "gpt_oss" and word == "gate_up_proj":  # So that some values reach the clamp at 7
                 tensor.mul_(3)
+            elif model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # Its scores have no other scale.
+                tensor.mul_(0.3)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -13,7 +13,7 @@ from litlora.model.layer_inputs import LayerInputBranch, layer_input_name
 from litlora.model.layers import Cast, Norm
 from litlora.model.lora import frozen
 from litlora.model.mlp import MLP
-from litlora.model.streams import Streams
+from litlora.model.streams import Streams, read_residual
 from litlora.ops.attention import gather_rows
 
 
@@ -65,7 +65,7 @@ class Block(MLP, ABC):
     ) -> Tensor | tuple[Tensor, ...]:
         """The new residual stream, followed by the tensors of `writes` if there are any."""
         if cache is not None and cache.decoding:
-            projected = self._project_decoding(self.attention_norm(x), cos, sin, cache)
+            projected = self._project_decoding(read_residual(self.attention_norm, x, None), cos, sin, cache)
         else:
             projected = self.before_attention(x, cos, sin, batch.dropout_keys)
         mixed, passed, written = self.mix(projected, carried, batch, cache)
@@ -78,7 +78,7 @@ class Block(MLP, ABC):
     def before_attention(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
     ) -> tuple[Tensor, ...]:
-        return self._project(self.attention_norm(x), cos, sin, dropout_keys)
+        return self._project(read_residual(self.attention_norm, x, dropout_keys), cos, sin, dropout_keys)
 
     def mix(self, projected: Sequence[Tensor], carried: Sequence[Tensor], batch: Batch, cache: Cache | None) -> Mixed:
         """The only step in which tokens meet. On the meta device it saves what its kernels would."""
@@ -90,16 +90,18 @@ class Block(MLP, ABC):
 
     def after_attention(self, x: Tensor, mixed: Tensor, dropout_keys: Tensor | None, *passed: Tensor) -> Tensor:
         gates = passed if self.layer_input is None else passed[:-1]
-        y = self._add(x, self.projection_norm(self._output(mixed, dropout_keys, *gates)), self.attention_norm)
+        branch = self.projection_norm(self._output(mixed, dropout_keys, *gates))
+        y = self._add(x, branch, self.attention_norm, dropout_keys)
         norm, inputs = self.mlp_norm or self.attention_norm, x if self.parallel else y
-        y = self._add(y, self.down_norm(self._mlp(norm(inputs), inputs, dropout_keys)), norm)
+        branch = self.down_norm(self._mlp(read_residual(norm, inputs, dropout_keys), inputs, dropout_keys))
+        y = self._add(y, branch, norm, dropout_keys)
         if self.layer_input is not None:
             y = y + self.layer_input(y, passed[-1], dropout_keys)
         return y if self.layer_scale is None else y * self.layer_scale.to(y.dtype)
 
-    def _add(self, x: Tensor, branch: Tensor, norm_before: nn.Module) -> Tensor:
+    def _add(self, x: Tensor, branch: Tensor, norm_before: nn.Module, dropout_keys: Tensor | None) -> Tensor:
         if isinstance(norm_before, Streams):
-            return norm_before.add(x, branch)
+            return norm_before.add(x, branch, dropout_keys)
         return x.add(branch, alpha=self._branch_scale)
 
     # What a mixer provides

@@ -20,7 +20,7 @@ from litlora.model.lora import LoRALinear
 from litlora.model.mixers import new_block
 from litlora.model.mixers.attention import AttentionBlock
 from litlora.model.rope import RotaryAngles
-from litlora.model.streams import Streams
+from litlora.model.streams import Streams, read_residual
 
 # What passes from block to block, each (T, ...): the "residual" stream, and whatever else later blocks read.
 Carry = dict[str, Tensor]
@@ -35,7 +35,7 @@ class GPT(nn.Module):
         self.embedding = None if config.tied_head else Embedding(config.vocab_size, config.width, dtypes.weights)
         self._embedding_scale = rounded(config.embedding_scale, dtypes.residual)
         self.positions = Embedding(config.context, config.width, dtypes.weights) if config.learned_positions else None
-        self.layer_inputs = LayerInputs(config, dtypes) if config.layer_input_width else None
+        self.layer_inputs = LayerInputs(config, lora, dtypes) if config.layer_input_width else None
         tables = dict.fromkeys((mixer.rope, mixer.head_size) for mixer in config.attentions)
         self.angles = nn.ModuleList(RotaryAngles(rope, size) for rope, size in tables if rope is not None)
         blocks = [new_block(config, index, lora.of_block(index), dtypes) for index in range(config.layers)]
@@ -46,7 +46,7 @@ class GPT(nn.Module):
         }
         self.norm: Norm | Streams
         if config.streams > 1:
-            self.norm = Streams("head", config, LoRAConfig(), dtypes, adds=False)
+            self.norm = Streams("head", config, lora, dtypes, adds=False)
         else:
             self.norm = Norm(config.width, config, dtypes, kind=config.final_norm)
         exact = replace(dtypes, matmul="exact")
@@ -70,7 +70,7 @@ class GPT(nn.Module):
 
     def embed(self, batch: Batch) -> Carry:
         x, streams = self._embed(batch), self.config.streams
-        layer_inputs = () if self.layer_inputs is None else self.layer_inputs(batch.tokens, x)
+        layer_inputs = () if self.layer_inputs is None else self.layer_inputs(batch.tokens, x, batch.dropout_keys)
         carry = {"residual": x if streams == 1 else x.repeat(1, streams)}
         return carry | {layer_input_name(index): tensor for index, tensor in enumerate(layer_inputs)}
 
@@ -101,11 +101,12 @@ class GPT(nn.Module):
         ]
 
     def finish(self, carry: Carry, batch: Batch) -> Tensor:
-        x = self.norm(carry["residual"])
+        dropout_keys = batch.picked_dropout_keys()
+        x = read_residual(self.norm, carry["residual"], dropout_keys)
         if self.config.logit_scale != 1:  # The head is linear, and its input far smaller than its result.
             x = x * self.config.logit_scale
         trained = () if self.tokens is None else (self.tokens.ids, self.tokens.head_rows, self.vocab_size)
-        return self.head(x, batch.picked_dropout_keys(), batch.targets, self.config.logit_cap, *trained)
+        return self.head(x, dropout_keys, batch.targets, self.config.logit_cap, *trained)
 
     def _embed(self, batch: Batch) -> Tensor:
         tokens, padding = batch.tokens, self.config.padding_token

@@ -14,16 +14,17 @@ def layer_input_name(block: int) -> str:
 class LayerInputs(nn.Module):
     """Makes those of all blocks, from a table of their own and from the token's embedding."""
 
-    def __init__(self, config: GPTConfig, dtypes: Dtypes) -> None:
+    def __init__(self, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes) -> None:
         super().__init__()
         self._width, self._padding, self._dtype = config.layer_input_width, config.padding_token, dtypes.weights
         self._table_scale, columns = rounded(self._width**0.5, dtypes.weights), config.layers * self._width
         self.layer_embedding = Embedding(config.layer_input_rows, columns, dtypes.weights)
-        self.projection = small_linear(config.width, {"layer_inputs_projection": columns}, LoRAConfig(), dtypes)
+        self.projection = small_linear(config.width, {"layer_inputs_projection": columns}, lora, dtypes)
         self.layer_inputs_norm = Norm(self._width, config, dtypes)
 
-    def forward(self, tokens: Tensor, embedded: Tensor) -> tuple[Tensor, ...]:  # (T,), (T, D) -> (T, width) a block
-        projected = self.projection(embedded.to(self._dtype)) * embedded.shape[1] ** -0.5
+    def forward(self, tokens: Tensor, embedded: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, ...]:
+        """(T,), (T, D) -> (T, width) for each block"""
+        projected = self.projection(embedded.to(self._dtype), dropout_keys) * embedded.shape[1] ** -0.5
         looked_up = self.layer_embedding(tokens, self._padding).to(self._dtype) * self._table_scale
         projected, looked_up = (x.unflatten(1, (-1, self._width)) for x in (projected, looked_up))
         # Block by block in memory, so that compiled code sees the same strides in all of them.

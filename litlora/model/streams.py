@@ -33,11 +33,17 @@ class Streams(nn.Module):
     def weight(self) -> Tensor:
         return self.norm.weight
 
-    def forward(self, x: Tensor) -> Tensor:  # (T, streams * D) -> (T, D)
+    def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:  # (T, streams * D) -> (T, D)
         normed = self.norm(x)
-        gates = self.up(F.silu(self.down(normed) / self._count)).sigmoid()
+        gates = self.up(F.silu(self.down(normed, dropout_keys) / self._count), dropout_keys).sigmoid()
         return (gates * normed).unflatten(1, (self._count, -1)).mean(1)
 
-    def add(self, x: Tensor, branch: Tensor) -> Tensor:  # (T, streams * D), (T, D) -> (T, streams * D)
-        shares = 2 * (self.shares(self.norm(x)) / self._count).sigmoid()
+    def add(self, x: Tensor, branch: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        """(T, streams * D), (T, D) -> (T, streams * D)"""
+        shares = 2 * (self.shares(self.norm(x), dropout_keys) / self._count).sigmoid()
         return x + (shares[:, :, None] * branch[:, None]).flatten(1)
+
+
+def read_residual(norm: nn.Module, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+    """Through a norm, or through what takes its place."""
+    return norm(x, dropout_keys) if isinstance(norm, Streams) else norm(x)

@@ -10,15 +10,15 @@ from safetensors.torch import load_file, save_file
 import litlora
 from litlora.adapters.peft_names import PREFIX
 from litlora.checkpoint.folder import Checkpoint
-from litlora.families import FAMILIES
 from litlora.model.config import LoRAConfig
 from litlora.model.transforms import ActivationCheckpointing, ActivationPolicy, compile_blocks
 from tests import oracles, runs, tiny
 from tests.families.peft_oracle import assert_gradients_equal, exported_to_peft
+from tests.families.variants import DECODERS
 
 BLOCKS = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5)
 WHOLE_RUNS = {"gpt2": "block", "phi": "frozen_linear", "gemma3": "ignored_states", "qwen3_moe": "frozen_linear"}
-every_family = pytest.mark.parametrize("family", FAMILIES)
+every_family = pytest.mark.parametrize("family", DECODERS)
 
 
 def loaded(folder):
@@ -34,15 +34,13 @@ def assert_same_logits(model, oracle):
 
 
 @every_family
-def test_a_quantised_model_equals_a_dense_one_of_the_rounded_weights(family, folders, tmp_path):
+def test_a_quantised_model_equals_a_dense_one_of_the_rounded_weights(family, folders):
     quantised, checkpoint = tiny.load_model(folders[family], BLOCKS, quantize="nf4")
-    tensors = {name: tensor.clone() for name, tensor in load_file(folders[family] / "model.safetensors").items()}
-    for name, weight in checkpoint.rounded_weights("nf4").items():
-        rows = weight.rows(0, weight.shape[0])
-        tensors[name] = rows.T.contiguous() if checkpoint.family.transposed else rows
-    save_file(tensors, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text((folders[family] / "config.json").read_text())
-    batch, dense = tiny.one_batch(tiny.random_examples())[0], tiny.load_model(tmp_path, BLOCKS)[0]
+    batch, dense = tiny.one_batch(tiny.random_examples())[0], tiny.load_model(folders[family], BLOCKS)[0]
+    rounded = checkpoint.rounded_weights("nf4")
+    for name, stack in checkpoint.stored_parameters(dense):
+        if stack[0].name in rounded:
+            dense.get_parameter(name).copy_(torch.cat([rounded[part.name].rows(0, part.shape[0]) for part in stack]))
     assert all(block.down.quant_format is not None for block in quantised.blocks)
     assert tiny.relative_error(*(tiny.adapter_gradients(model, batch)[1] for model in (quantised, dense))) < 1e-4
 
@@ -59,18 +57,29 @@ def test_activation_checkpointing_and_packing_change_nothing_even_under_dropout(
     assert tiny.relative_error(undropped, expected) > 0.05
 
 
+def rounding_error_of_peft(folder, dtype, adapter_dir):
+    examples, gradients = tiny.random_examples(), []
+    oracle = exported_to_peft(*tiny.load_model(folder, BLOCKS), adapter_dir)
+    oracle.set_experts_implementation("eager")  # Its grouped matmul refuses these sizes in 16 bits.
+    for each in (torch.float32, dtype):
+        oracle.zero_grad()
+        logits, targets = oracles.logits_and_targets(oracle.to(each), examples, range(examples.row_count))
+        torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum").backward()
+        gradients.append({name: p.grad.clone() for name, p in oracles.peft_parameters(oracle).items()})
+    return tiny.relative_error(*gradients[::-1])
+
+
 @every_family
 @pytest.mark.parametrize("precision", ["bf16-true", "16-mixed"])
-def test_16_bits_stay_near_float32(family, precision, folders):
-    """Among experts, rounding can send a token to another one."""
-    (loss, gradients), (exact_loss, exact) = (
-        tiny.adapter_gradients(
-            tiny.load_model(folders[family], BLOCKS, p)[0], tiny.one_batch(tiny.random_examples())[0]
-        )
-        for p in (precision, "32-true")
+def test_16_bits_stay_near_float32(family, precision, folders, tmp_path):
+    """Among experts, rounding can send a token to another one. Some tiny models magnify it, in Transformers too."""
+    rounded, exact = (tiny.load_model(folders[family], BLOCKS, p)[0] for p in (precision, "32-true"))
+    (loss, gradients), (exact_loss, exact_gradients) = (
+        tiny.adapter_gradients(model, tiny.one_batch(tiny.random_examples())[0]) for model in (rounded, exact)
     )
     assert loss.item() == pytest.approx(exact_loss.item(), rel=1e-2)
-    assert tiny.relative_error(gradients, exact) < (0.3 if FAMILIES[family].gpt_config({}).experts else 0.08)
+    if (error := tiny.relative_error(gradients, exact_gradients)) > (0.3 if exact.config.experts else 0.08):
+        assert error < min(0.6, 2 * rounding_error_of_peft(folders[family], rounded.dtypes.weights, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -148,12 +157,13 @@ def test_a_run_is_the_same_on_two_ranks_and_loads_as_it_does_in_peft(family, who
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        *((family, {"target_modules": "all-linear"}) for family in FAMILIES),
+        *((family, {"target_modules": "all-linear"}) for family in DECODERS),
         ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
     ],
 )
 def test_an_adapter_that_peft_made_loads(family, targets, folders, tmp_path):
-    settings = LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, exclude_modules=".*vision_tower.*", **targets)
+    towers = ".*(vision|visual|multi_modal|indexer).*"
+    settings = LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, exclude_modules=towers, **targets)
     oracle = get_peft_model(oracles.transformers_model(folders[family]), settings).eval()
     oracle.save_pretrained(tmp_path)
     assert_same_logits(loaded(tmp_path), oracle)
@@ -179,7 +189,9 @@ def test_an_adapter_with_the_names_of_transformers_4_loads(variant, folders, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["falcon grouped", "gemma2", "olmo2", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "variant", ["falcon grouped", "gemma2", "olmo2", "gpt2", "qwen3_moe", "qwen4", "gemma4", "gemma4_text", "lfm3"]
+)
 def test_blocks_trace_as_one_graph_for_any_length(variant, folders, monkeypatch):
     """All of `torch.compile` but the generation of C++, which the tests of the adapters cover."""
     compile_ = torch.compile

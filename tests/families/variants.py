@@ -50,7 +50,7 @@ GEMMA4_SMALL = GEMMA4 | {  # As E2B and E4B
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 6,
+    "hidden_size_per_layer_input": 24,
     "vocab_size_per_layer_input": 263,
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 12}
