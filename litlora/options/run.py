@@ -1,6 +1,7 @@
 """The options of a fine-tuning run. Flags, recipe keys, Python arguments and `--help` all derive from these."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NoReturn
 
@@ -11,10 +12,13 @@ Precision = Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"]
 WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none", "pipeline"]
 Quantize = Literal["nf4", "int8", "bnb.nf4", "bnb.nf4-dq", "bnb.int8-training"]
 Method = Literal["lora", "full"]
+OptimizerName = Literal["spectral", "adamw"]
 Accelerator = Literal["auto", "cuda", "mps", "cpu"]
 
 _ONLY_FOR_LORA = ("quantize", "matmul", "new_tokens", "initial_adapter")  # And every option that begins with lora_
 _ONLY_FOR_FULL = ("random_weights",)
+USUAL_ADAMW_RATE = 2e-4  # Of a run that is set up for AdamW and names no rate
+_TUNED_FOR_ADAMW = ("optimizer.class_path", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps")
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,14 @@ class TrainOptions:
     """Stop and save after this many seconds of training. A resumed run gets as many again."""
     max_seq_length: int | None = None
     """The most tokens in one example. Default: the model's context length."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
     lr_warmup_steps: int | None = None
-    """Steps of learning rate warm-up, before the cosine decay. Default: 5% of the run."""
+    """Steps of learning rate warm-up. Default: by `train.lr_warmup_fraction`."""
+    lr_warmup_fraction: float | None = None
+    """The warm-up as a fraction of the run's steps, rounded up (the warm-up ratio). Default: 0.05."""
     min_lr: float = 0.0
-    """The learning rate at the end of the cosine decay."""
+    """The learning rate that a cosine or linear schedule falls towards."""
     max_norm: float | None = 1.0
     """Clip the gradient to this norm. `null` turns clipping off."""
     save_interval: int | None = None
@@ -57,6 +65,13 @@ class TrainOptions:
         require_range("train.max_seq_length", self.max_seq_length, 2)
         require_range("train.lr_warmup_steps", self.lr_warmup_steps, 0)
         require_range("train.min_lr", self.min_lr, 0)
+        if self.lr_warmup_fraction is not None:
+            if not 0 <= self.lr_warmup_fraction <= 1:
+                raise OptionError(f"train.lr_warmup_fraction is {self.lr_warmup_fraction}, but must be from 0 to 1.")
+            if self.lr_warmup_steps is not None:
+                raise OptionError("train.lr_warmup_steps and train.lr_warmup_fraction both set the warm-up. Give one.")
+        if self.min_lr and self.lr_schedule == "constant":
+            raise OptionError("A constant train.lr_schedule never falls to train.min_lr. Set train.min_lr to 0.")
 
 
 @dataclass(frozen=True)
@@ -106,19 +121,26 @@ class LogOptions:
 
 @dataclass(frozen=True)
 class OptimizerOptions:
-    """AdamW."""
+    """The optimizer and its learning rate."""
 
-    lr: float = 2e-4
-    """The peak learning rate. If it is not given, `finetune_full` uses 2e-5, or 3e-4 from random weights."""
+    name: OptimizerName | None = None
+    """`spectral` trains adapters in fewer steps, at rates about 30 times AdamW's. Default: `spectral`, but `adamw` if
+    `optimizer.lr` is a number, and for full fine-tuning."""
+    lr: float | Literal["auto"] = "auto"
+    """The peak learning rate. `auto` derives it from the frozen weights' scale, the LoRA rank and the run's length. For
+    `finetune_full` it is 2e-5, or 3e-4 from random weights. With no name and no rate, any other `optimizer.*` option or
+    a `train.min_lr` means AdamW at 2e-4."""
     weight_decay: float = 0.0
-    """Decoupled weight decay of the adapters, or in full fine-tuning of every matrix. Norms and biases get none."""
+    """Decoupled weight decay of the adapters, or in full fine-tuning of every matrix. Norms and biases get none. Each
+    step shrinks them by this times the learning rate."""
     betas: tuple[float, float] = (0.9, 0.999)
-    """Decay rates of AdamW's first and second moments."""
+    """Decay rates of the gradient's first and second moments."""
     eps: float = 1e-8
     """AdamW's epsilon, which is added to the denominator."""
 
     def __post_init__(self) -> None:
-        require_range("optimizer.lr", self.lr, 0)
+        if self.lr != "auto":
+            require_range("optimizer.lr", self.lr, 0)
         require_range("optimizer.weight_decay", self.weight_decay, 0)
         require_positive("optimizer.eps", self.eps)
         for beta in self.betas:
@@ -241,8 +263,18 @@ class FinetuneOptions:
         supported = {"wandb": ("project", "run", "group"), "mlflow": ("project", "run")}.get(self.logger_name, ())
         if unused := [name for name, value in vars(self.log).items() if value is not None and name not in supported]:
             raise OptionError(f"logger_name {self.logger_name} has no log.{unused[0]}. Remove it, or log to wandb.")
-        if self.train.min_lr > self.optimizer.lr:
+        if self.optimizer.lr != "auto" and self.train.min_lr > self.optimizer.lr:
             raise OptionError(f"train.min_lr ({self.train.min_lr}) must not exceed optimizer.lr ({self.optimizer.lr}).")
+        if self.optimizer_name == "spectral" and self.method == "full":
+            raise OptionError(
+                "The spectral optimizer trains only adapters. For finetune_full, leave optimizer.name out."
+            )
+        if self.optimizer_name == "spectral" and self.optimizer.eps != OptimizerOptions.eps:
+            raise OptionError("The spectral optimizer has no optimizer.eps. Remove it, or set optimizer.name to adamw.")
+
+    @property
+    def optimizer_name(self) -> OptimizerName:
+        return self.optimizer.name or ("spectral" if self.optimizer.lr == "auto" and self.method == "lora" else "adamw")
 
     @property
     def data_seed(self) -> int:
@@ -271,6 +303,19 @@ def method_defaults(method: str, random_weights: bool = False) -> dict[str, Any]
     if method != "full":
         return {}
     return {"method": method, "out_dir": "out/finetune/full", "optimizer.lr": 3e-4 if random_weights else 2e-5}
+
+
+def adamw_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For settings, by dotted name, that name no optimizer but were chosen for AdamW: they keep it, at its usual rate.
+
+    A weight decay or a lowest rate would mean something else beside the spectral optimizer's far higher rates.
+    """
+    if given.get("optimizer.name"):
+        return {}
+    if given.get("optimizer.lr") == "auto":
+        return {"optimizer.name": "adamw"} if given.get("optimizer.class_path") else {}
+    is_tuned = given.get("train.min_lr") or any(given.get(name) is not None for name in _TUNED_FOR_ADAMW)
+    return {"optimizer.lr": USUAL_ADAMW_RATE} if is_tuned else {}
 
 
 def require_range(name: str, value: float | None, lowest: float, below: float = math.inf) -> None:

@@ -11,7 +11,7 @@ from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.data.examples import Examples
 from litlora.data.prepare import TemplateState
 from litlora.files import read_json
-from litlora.options.run import FinetuneOptions
+from litlora.options.run import USUAL_ADAMW_RATE, FinetuneOptions, OptimizerOptions
 
 # Options and groups that may change when a run is resumed. All others may not, so a new option is safe by default.
 _MAY_CHANGE = frozenset(
@@ -43,6 +43,14 @@ class Identity:
     val: str
     # Inputs from outside the options: the chat template, and the dates that it printed. litlora 0.2 kept neither.
     outside: dict[str, Any] | None = None
+    # The options whose values `optimizer.lr: auto` chose. A resumed run that leaves them open takes them from here.
+    chosen: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if "optimizer.name" not in self.options:  # Before there was a choice, it was AdamW, by default at one rate.
+            object.__setattr__(self, "options", self.options | {"optimizer.name": "adamw"})
+            if self.options.get("optimizer.lr") == USUAL_ADAMW_RATE:
+                object.__setattr__(self, "chosen", ["optimizer.lr", "optimizer.name"])
 
     @classmethod
     def of(
@@ -64,11 +72,24 @@ class Identity:
     def with_precision(self, precision: str) -> "Identity":
         return dataclasses.replace(self, options=self.options | {"precision": precision})
 
+    def as_chosen(self, given: OptimizerOptions) -> "Identity":
+        """Noting which of the optimizer's options the user left open."""
+        chosen = ["optimizer.lr", *["optimizer.name"] * (given.name is None)] if given.lr == "auto" else []
+        return dataclasses.replace(self, chosen=chosen)
+
+    def continuing(self, saved: "Identity", options: FinetuneOptions) -> tuple["Identity", FinetuneOptions]:
+        """This run and its options, with what the saved run chose. Another machine or release might differ."""
+        kept = {name: saved.options[name] for name in ("precision", "optimizer.name", "optimizer.lr")}
+        optimizer = dataclasses.replace(options.optimizer, name=kept["optimizer.name"], lr=kept["optimizer.lr"])
+        options = dataclasses.replace(options, precision=kept["precision"], optimizer=optimizer)
+        return dataclasses.replace(self, options=self.options | kept), options
+
     def differences(self, saved: "Identity") -> list[str]:
         """The reasons why this run can't resume the saved one."""
         before = _flat(FinetuneOptions("any")) | saved.options  # An option newer than the run had its default.
         if self.options["precision"] is None:  # Unset, it is whatever the run began with.
             before["precision"] = None
+        before |= {name: self.options[name] for name in self.chosen if name in saved.chosen}
         changed = _changes(before, self.options, self.options.keys())
         found = [text for name, text in changed.items() if not _within(name, _MAY_CHANGE | _SEEN_IN_THE_TOKENS)]
         keys = sorted(saved.config.keys() | self.config.keys())

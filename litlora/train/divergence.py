@@ -100,7 +100,8 @@ def explain_divergence(
     """The likely cause, the rows involved and the last good checkpoint. Every rank calls this, for `mean_loss`."""
     options, first, last = inputs.options, divergence.steps[0], divergence.steps[-1]
     clipping = ", and set --train.max_norm 1" if options.train.max_norm is None else ""
-    remedy = f"start again with --optimizer.lr below {options.optimizer.lr:g}{clipping}"
+    name = "--optimizer.name spectral and " * (options.optimizer_name == "spectral")  # A rate alone means AdamW.
+    remedy = f"start again with {name}--optimizer.lr below {options.optimizer.lr:g}{clipping}"
     lower_rate = f"The learning rate is likely too high: {remedy}."
 
     def examples_of(step: int) -> Sequence[int]:

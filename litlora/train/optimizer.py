@@ -15,6 +15,8 @@ from litlora.options.run import FinetuneOptions
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.shards import fill, full_tensor, local
 from litlora.parallel.stage import Stage
+from litlora.train.auto_rate import adamw_per_spectral
+from litlora.train.spectral import Spectral
 
 # The scale is on a loss summed over tokens, so it need not grow with the batch and a small one is safe from the start.
 _FIRST_LOSS_SCALE, _SCALE_GROWTH_STEPS = 16.0, 200
@@ -23,7 +25,9 @@ _WARMUP_FRACTION = 0.05
 
 
 class AdapterOptimizer:
-    """Fused AdamW on this rank's adapters (or all weights), with gradient clipping and float16's loss scaling.
+    """Steps this rank's adapters (or all weights), with gradient clipping and float16's loss scaling.
+
+    Fused AdamW steps all that the spectral optimizer does not. Beside it, that is DoRA's magnitudes and new tokens.
 
     Micro-batches add to `loss_sum` and to gradients that are views of one buffer. That buffer never moves, as CUDA
     graphs require, and ranks all-reduce it in one call.
@@ -44,19 +48,13 @@ class AdapterOptimizer:
         for parameter, shard, view in zip(parameters, shards, self._views, strict=True):
             shard.grad = view.view_as(shard)
             parameter.grad = _sharded_like(parameter, shard.grad)
-        settings = options.optimizer
-        decays = [settings.weight_decay if shard.dim() > 1 or not model.lora.every_weight else 0.0 for shard in shards]
-        groups = [
-            {
-                "params": [shard for shard, own in zip(shards, decays, strict=True) if own == decay],
-                "weight_decay": decay,
-            }
-            for decay in dict.fromkeys(decays)
-        ]
-        adamw = torch.optim.AdamW(groups or [{"params": []}], betas=settings.betas, eps=settings.eps, fused=True)
-        for shard in shards:  # AdamW would wait for the first step, but resuming fills these before it.
-            moments = {name: torch.zeros_like(shard) for name in _MOMENTS}
-            adamw.state[shard] = {"step": torch.zeros((), device=ranks.device), **moments}
+        layers = [layer for layer in model.adapted_layers().values() if not layer.lora_a.is_meta]
+        is_spectral = options.optimizer_name == "spectral"
+        self._spectral = Spectral(layers, options.optimizer, ranks.device) if is_spectral else None
+        self._adamw_factor = adamw_per_spectral(model.config.width) if is_spectral else 1.0
+        by_spectral = self._spectral.tensors if self._spectral else {}
+        self._by_adamw = {p: shard for p, shard in zip(parameters, shards, strict=True) if p not in by_spectral}
+        adamw = _adamw(list(self._by_adamw.values()), options, ranks.device)
         self._adamw: Any = ranks.fabric.setup_optimizers(adamw)
         self._scaling = model.dtypes.weights == torch.float16
         self.loss_scale = torch.full((), _FIRST_LOSS_SCALE if self._scaling else 1.0, device=ranks.device)
@@ -116,10 +114,12 @@ class AdapterOptimizer:
         clip = 1 if self._max_norm is None else (self._max_norm / (norm + 1e-6)).clamp(max=1)
         self.gradients.mul_(to_mean * clip)
         failed = ~norm.isfinite()
-        if self.gradients.is_mps:  # Its fused AdamW may not read `found_inf`. Elsewhere this would be wasted.
+        if self._spectral or self.gradients.is_mps:  # There, fused AdamW may not read `found_inf`.
             self.gradients.masked_fill_(failed, 0)
+        if self._spectral:
+            self._spectral.step(learning_rate, failed)
         for group in self._adamw.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * self._adamw_factor
         self._adamw.optimizer.found_inf = failed.float()  # How GradScaler tells fused AdamW to skip.
         self._adamw.step()
         self._refresh_cast()
@@ -153,15 +153,34 @@ class AdapterOptimizer:
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {"loss_scale": self.loss_scale, "good_steps": self._good_steps, **self.trained}
-        for (name, parameter), kept in zip(self.trained.items(), self._adamw.state.values(), strict=True):
-            state[f"{name}:step"] = kept["step"]
-            state |= {f"{name}:{moment}": _sharded_like(parameter, kept[moment]) for moment in _MOMENTS}
+        for name, parameter in self.trained.items():
+            if self._spectral and (own := self._spectral.tensors.get(parameter)):
+                whole, sharded = {"step": self._spectral.steps, "squares": own.squares}, {"momentum": own.momentum}
+            else:
+                kept = self._adamw.state[self._by_adamw[parameter]]
+                whole, sharded = {"step": kept["step"]}, {moment: kept[moment] for moment in _MOMENTS}
+            state |= {f"{name}:{what}": tensor for what, tensor in whole.items()}
+            state |= {f"{name}:{what}": _sharded_like(parameter, tensor) for what, tensor in sharded.items()}
         return state
 
     def _adjust_loss_scale(self, failed: Tensor) -> None:
         self._good_steps.add_(1).masked_fill_(failed, 0)
         grow = self._good_steps % _SCALE_GROWTH_STEPS == 0
         self.loss_scale.mul_(torch.where(failed, 0.5, torch.where(grow, 2.0, 1.0)))
+
+
+def _adamw(shards: list[Tensor], options: FinetuneOptions, device: torch.device) -> torch.optim.AdamW:
+    settings = options.optimizer
+    decays = [settings.weight_decay if shard.dim() > 1 or options.method == "lora" else 0.0 for shard in shards]
+    groups = [
+        {"params": [shard for shard, own in zip(shards, decays, strict=True) if own == decay], "weight_decay": decay}
+        for decay in dict.fromkeys(decays)
+    ]
+    adamw = torch.optim.AdamW(groups or [{"params": []}], betas=settings.betas, eps=settings.eps, fused=True)
+    for shard in shards:  # AdamW would wait for the first step, but resuming fills these before it.
+        moments = {name: torch.zeros_like(shard) for name in _MOMENTS}
+        adamw.state[shard] = {"step": torch.zeros((), device=device), **moments}
+    return adamw
 
 
 def _sharded_like(parameter: Tensor, shard: Tensor) -> Tensor:
@@ -172,10 +191,15 @@ def _sharded_like(parameter: Tensor, shard: Tensor) -> Tensor:
 
 
 def learning_rate(step: int, steps: int, options: FinetuneOptions) -> float:
-    """Linear warm-up, then cosine decay. `step` counts from 1, and no step is wasted at a rate of 0."""
-    peak, floor, warmup = options.optimizer.lr, options.train.min_lr, options.train.lr_warmup_steps
+    """Linear warm-up, then `train.lr_schedule`. `step` counts from 1, and no step is wasted at a rate of 0."""
+    peak, train = options.optimizer.lr, options.train
+    assert peak != "auto", "with_chosen_optimizer gives it a value before the run starts"
+    warmup = train.lr_warmup_steps
     if warmup is None:
-        warmup = math.ceil(_WARMUP_FRACTION * steps)
+        fraction = _WARMUP_FRACTION if train.lr_warmup_fraction is None else train.lr_warmup_fraction
+        warmup = math.ceil(fraction * steps)
     if step <= warmup:
         return peak * step / warmup
-    return floor + (peak - floor) * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+    done, span = step - 1 - warmup, steps - warmup
+    left = {"cosine": (1 + math.cos(math.pi * done / span)) / 2, "linear": 1 - done / span, "constant": 1}
+    return train.min_lr + (peak - train.min_lr) * left[train.lr_schedule]
