@@ -22,7 +22,7 @@ _ENDINGS = {
     "diverged": ", stopped because training diverged",
 }
 _PLAN_LABELS = {
-    "wrap_policy": "FSDP wrap policy",
+    "wrap_policy": "Wrap policy",
     "shard_ranks": "Ranks in each shard group",
     "whole_blocks": "Layers replicated instead of sharded",
     "streamed_blocks": "Layers offloaded to the CPU",
@@ -96,7 +96,8 @@ def _figures(summary: Summary) -> dict[str, str]:
     ending = _ENDINGS[summary["ending"]].format(**summary)
     saved = {} if summary["ending"] in ("signal", "diverged") else {"Saved in": str(summary["adapter_dir"])}
     policy, peak = plan["wrap_policy"], max(rank["peak_gib"] for rank in ranks)
-    parallelism = ", each with a replica of the model" if policy == "none" else f", FSDP with wrap_policy {policy}"
+    without_fsdp = {"none": ", each with a replica of the model", "pipeline": ", each with a stage of a pipeline"}
+    parallelism = without_fsdp.get(policy, f", FSDP with wrap_policy {policy}")
     return {
         "Optimizer steps": f"{summary['steps']:,}{skipped}{ending}",
         "Training loss": _first_to_last(summary["train_loss"]),
