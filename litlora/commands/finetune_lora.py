@@ -32,6 +32,7 @@ from litlora.runs.foreign import publish_beside
 from litlora.runs.identity import Identity
 from litlora.runs.initial import copy_initial_adapter, find_earlier_start
 from litlora.runs.trained_prompts import write_trained_prompts
+from litlora.train.auto_rate import with_chosen_optimizer
 from litlora.train.callbacks import Callback, Metric, UserFunctionFailed, UserFunctions
 from litlora.train.job import Job, save_examples
 from litlora.train.loggers import require_logger
@@ -111,7 +112,7 @@ def prepared_job(
 
     require_initial_fit(options, checkpoint)
     options = replace(  # So that the recipe that is saved repeats the run, from any folder
-        with_initial_settings(options),
+        with_chosen_optimizer(with_initial_settings(options), checkpoint, data.train),
         checkpoint_dir=checkpoint.source.name,
         data=replace(_with_absolute_paths(options.data), labels=data.labels or options.data.labels),
         access_token=None,
@@ -121,7 +122,7 @@ def prepared_job(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="litlora-")))
         save_examples(folder, data)
         as_started = replace(options, initial_adapter=recorded_adapter or options.initial_adapter)
-        identity = Identity.of(as_started, checkpoint, data.train, data.val, data.outside)
+        identity = Identity.of(as_started, checkpoint, data.train, data.val, data.outside).as_chosen(given.optimizer)
         job = Job(options, checkpoint, data.tokenizer, devices, out_dir, folder, identity)
         prompts = data.traced_train.prompts
         job = replace(job, has_callbacks=bool(functions.callbacks), has_metrics=bool(functions.metrics))

@@ -72,7 +72,6 @@ _PLAIN_ADAMW, _LITLOGGER = "The optimizer is plain AdamW.", "It is for litlogger
 _ONE_VALUE_ONLY: dict[str, tuple[Any, str]] = {  # The value that we honour, and what to do about any other
     "train.max_tokens": (None, "Limit the run with train.max_steps."),
     "train.tie_embeddings": (None, "The model's config.json says whether its head is tied."),
-    "train.lr_warmup_fraction": (None, "Use train.lr_warmup_steps."),
     "data.ignore_index": (-100, "data.mask_prompt chooses the tokens that are trained."),
     "optimizer.amsgrad": (False, _PLAIN_ADAMW),
     "optimizer.maximize": (False, _PLAIN_ADAMW),
@@ -210,8 +209,8 @@ def _translate_values(settings: Mapping[str, Any]) -> dict[str, Any]:
             raise OptionError(f"litlora can't honour LitGPT's {name}. {remedy} Remove the setting.")
     if (optimizer := settings.get("optimizer.class_path")) not in (None, "AdamW", "torch.optim.AdamW"):
         raise OptionError(
-            f"The optimizer is {optimizer}, but litlora has only AdamW, which is Adam at a weight_decay of 0. "
-            "Set --optimizer AdamW."
+            f"The optimizer is {optimizer}, but of torch's, litlora has only AdamW, which is Adam at a weight_decay "
+            "of 0. Set --optimizer AdamW, or --optimizer.name spectral."
         )
     ours = {name: value for name, value in settings.items() if name not in KEYS}
     if ours.get("eval.max_new_tokens", 0) is None:

@@ -22,7 +22,7 @@ from litlora.options import litgpt
 from litlora.options.data import ROW_OPTIONS, DataOptions, SplitRows
 from litlora.options.foreign import refuse_foreign
 from litlora.options.recipes import read_recipe, shown_name
-from litlora.options.run import FinetuneOptions, Method, applies, method_defaults, refuse_for
+from litlora.options.run import FinetuneOptions, Method, adamw_defaults, applies, method_defaults, refuse_for
 
 Options = TypeVar("Options")
 PathLike = str | os.PathLike[str]
@@ -42,6 +42,8 @@ _EXCLUDES = (
     ("data.val_split_fraction", "data.val_path"),
     ("data.chat_template", "data.prompt_style"),
     ("data.response_marker", "data.mask_prompt"),
+    ("train.lr_warmup_steps", "train.lr_warmup_fraction"),
+    ("train.lr_warmup_fraction", "train.lr_warmup_steps"),
 )
 
 
@@ -382,4 +384,4 @@ def _checked_method_defaults(given: Mapping[str, Any], command: Method | None) -
     for name, value in given.items():
         if value not in (None, False) and not applies(name, method):
             refuse_for(name, method)
-    return method_defaults(method, given.get("random_weights") is True)
+    return adamw_defaults(given) | method_defaults(method, given.get("random_weights") is True)
