@@ -21,6 +21,7 @@ from litlora.runs.folder import FINAL, LOGS, SAMPLES_FILE, SUMMARY_FILE, step_fo
 from litlora.runs.foreign import report_path
 from litlora.runs.state import MetricsRow, State, best_step, newest_state
 from litlora.train import memory
+from litlora.train.auto_rate import describe_optimizer
 from litlora.train.callbacks import Callbacks, UserFunctionFailed
 from litlora.train.checkpointer import Checkpointer, cannot_write, restore, write_model_files
 from litlora.train.divergence import Diverged, DivergenceDetector, explain_divergence
@@ -85,9 +86,11 @@ def run(job: Job, report: Report) -> Result:
     job = _agree_on_job(job, ranks)
     if job.early_outcome is not None:
         return job.return_early()
-    if job.state is not None:  # Left unset, it could come out differently on this machine.
-        job = replace(job, options=replace(job.options, precision=job.state.identity.options["precision"]))
+    if job.state is not None:
+        identity, options = job.identity.continuing(job.state.identity, job.options)
+        job = replace(job, identity=identity, options=options)
     say = report if ranks.index == 0 else lambda event: None
+    say(describe_optimizer(job.options, is_auto=bool(job.identity.chosen)))
     try:
         with (
             Watchdog(ranks.count, job.options.train.hang_timeout, report),
