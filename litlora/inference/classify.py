@@ -12,6 +12,7 @@ from torch import Tensor
 
 from litlora.chat_format.template import TemplateRefusal
 from litlora.chat_format.tokenizer import Tokenizer
+from litlora.data.batches import memory_cost
 from litlora.data.conversations import Conversation
 from litlora.data.labels import sorted_labels
 from litlora.data.render import Renderer
@@ -29,6 +30,7 @@ from litlora.options.data import check_labels
 Tokens = Sequence[int]
 _PROBE = {"role": "user", "content": "?"}
 _PROMPTS_AT_ONCE = 32
+_MAX_KEYS = 2**17  # In a forward pass, whose attention copies a prompt's keys for each label, a layer at a time
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,9 @@ class LabelSet:
             pairs = [(row, column) for row in group for column in range(len(self.answers))]
             sequences = [[*stems[row], *self.answers[column]] for row, column in pairs]
             examples = endings(sequences, [len(self.answers[column]) for _, column in pairs])
-            for index, log_probs in predict(model, examples, range(len(pairs))):
+            computed = sum(len(stems[row]) + own for row in group)
+            room = memory_cost(computed, min(len(examples.tokens), _MAX_KEYS)) + len(pairs)  # Each cost is rounded up.
+            for index, log_probs in predict(model, examples, range(len(pairs)), max_tokens=room):
                 sums[pairs[index]] = log_probs.sum()
         return torch.stack([sums[pair] for pair in sorted(sums)]).cpu().double().view(len(stems), -1)
 
