@@ -5,7 +5,8 @@ import importlib.util
 import os
 import socket
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from litlora.commands.load import loaded
 from litlora.commands.terminal import warn
@@ -13,6 +14,7 @@ from litlora.errors import OptionError
 from litlora.generation.engine import max_length
 from litlora.inference.llm import LLM, open_adapter
 from litlora.inference.source import ModelSource
+from litlora.options.keywords import ServeKeywords
 from litlora.options.parser import PathLike, check_options
 from litlora.options.serve import ServeOptions
 
@@ -20,7 +22,7 @@ _BASE = "base"
 _SHUTDOWN_SECONDS = 5  # For the answers that are under way
 
 
-def serve(checkpoint_dir: PathLike, **options: Any) -> None:
+def serve(checkpoint_dir: PathLike, **options: Unpack[ServeKeywords]) -> None:
     """Answer OpenAI's API with a run's adapter, its base model and further adapters, until interrupted.
 
     Args:
@@ -100,7 +102,7 @@ def _with_adapter(llm: LLM, path: str) -> LLM:
 
 
 def _context(llm: LLM, settings: ServeOptions) -> int:
-    fitting = llm.device_map.cached_tokens
+    fitting = llm.device_map.cached_tokens - llm.device_map.state_tokens
     if (settings.max_context or 0) > fitting:
         raise OptionError(f"max_context is {settings.max_context:,}, but only {fitting:,} tokens fit in memory.")
     return settings.max_context or min(max_length(llm.model.config), fitting)

@@ -81,14 +81,16 @@ class Engine:
         agree: Callable[[list[int]], list[int]] | None = None,
         device: torch.device | None = None,
     ) -> None:
-        """Args:
-        batch_size: The most requests that run at once. The others wait, in order.
-        cached_tokens: Bounds all slots together, except for a request that runs alone. If they outgrow it, the
-            newest request is preempted, and is prefilled again later.
-        state_tokens: What a slot's recurrent state counts for in that.
-        may_graph: Use CUDA graphs, which need all weights on one device. If they fail, `say` is told why.
-        agree: Where several ranks run one model, gives each the same tokens in place of those that it sampled.
-            All ranks must then make the same calls.
+        """Nothing is allocated before the first step.
+
+        Args:
+            batch_size: The most requests that run at once. The others wait, in order.
+            cached_tokens: Bounds all slots together, except for a request that runs alone. If they outgrow it, the
+                newest request is preempted, and is prefilled again later.
+            state_tokens: What a slot's recurrent state counts for in that.
+            may_graph: Use CUDA graphs, which need all weights on one device. If they fail, `say` is told why.
+            agree: Where several ranks run one model, gives each the same tokens in place of those that it sampled.
+                All ranks must then make the same calls.
         """
         self.model, self.device = model, device or model.norm.weight.device
         self.batch_size, self._cached_tokens, self._state_tokens = (
@@ -276,26 +278,9 @@ class Engine:
 
 
 def generate(
-    engine: Engine,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    stop_ids: Collection[int],
-    choose: Callable[[Tensor], list[int]] | None = None,
+    engine: Engine, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: Collection[int]
 ) -> list[list[int]]:
     """The greedy tokens that follow each prompt, up to but without a stop token."""
-    if choose:
-        engine._agree = lambda tokens: choose(torch.nn.functional.one_hot(torch.tensor(tokens).clamp(min=0)))
     options = SamplingOptions(max_new_tokens=max_new_tokens)
     generations = [engine.add(Request(prompt, options, stop_ids)) for prompt in prompts]
     return [[token for token in each.tokens if token not in stop_ids] for each in engine.run(generations)]
-
-
-def cached_model(model: Model, may_graph: bool, say: Callable[[str], None]) -> Engine:
-    return Engine(model, may_graph=may_graph, say=say)
-
-
-def greedy(logits: Tensor) -> list[int]:
-    return logits.argmax(-1).tolist()
-
-
-CachedModel = Engine

@@ -6,9 +6,10 @@ offloaded to the CPU or left on disk, and is copied to the device for each forwa
 
 import contextlib
 import functools
+import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +23,8 @@ from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.errors import OptionError
 from litlora.generation.engine import FORWARD_TOKENS, max_length
 from litlora.model.adapted import AdaptedModel
-from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.cache import CacheLayout, StateCache
+from litlora.model.config import AttentionConfig, Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear, linear_layers
 from litlora.model.transforms import wrap_forward
@@ -48,6 +50,7 @@ class DeviceMap:
     device: torch.device  # Holds whatever is in no unit, and takes the inputs
     places: dict[str, Place]  # By unit
     cached_tokens: int  # The KV cache that fits in the remaining memory, over all sequences
+    state_tokens: int = 0  # What each sequence's recurrent states take of that
 
     @property
     def is_on_one_device(self) -> bool:
@@ -72,7 +75,8 @@ def choose_device_map(
     if offloaded := _fill(model, used, budget, 0 if stream else host_budget, keep=not stream):
         return offloaded
     least = _fixed_bytes(model) + max(map(_frozen_bytes, _units(model).values())) + _working_bytes(model, used[0])
-    least += len(model.blocks) * _cache_bytes(model) * _cached_tokens(model)
+    token, state = _cache_bytes(model, range(len(model.blocks)))
+    least += token * _cached_tokens(model) + state
     raise OptionError(
         f"Even with its layers offloaded, this model needs {least / GIB:.3g} GiB on a device, and there are "
         f"{min(map(budget, used)) / GIB:.3g} GiB. Raise --memory_limit, free some memory or use a 16-bit precision."
@@ -246,8 +250,12 @@ def _fill(
         counts[max(devices, key=lambda device: free[device] / (counts[device] + 1))] += 1
     owners |= zip(blocks, (device for device in devices for _ in range(counts[device])), strict=True)
 
-    per_token = {device: counts[device] * _cache_bytes(model) for device in devices}
-    budgets = {device: budgets[device] - per_token[device] * _cached_tokens(model) for device in devices}
+    caches = {d: _cache_bytes(model, (i for i, name in enumerate(blocks) if owners[name] == d)) for d in devices}
+    # A state counts as the tokens that take as much memory. With no KV cache beside it, it stands for a whole sequence.
+    per_token = {device: token or math.ceil(state / _cached_tokens(model)) for device, (token, state) in caches.items()}
+    state_tokens = max(math.ceil(state / per_token[device]) if state else 0 for device, (_, state) in caches.items())
+    reserved = _cached_tokens(model) + state_tokens
+    budgets = {device: budgets[device] - per_token[device] * reserved for device in devices}
     if min(budgets.values()) < 0:
         return None
     places = {}
@@ -262,7 +270,7 @@ def _fill(
         else:
             places[name] = Place(device, "disk")
     more = min(budgets[device] // per_token[device] for device in devices if per_token[device])
-    return DeviceMap(devices[0], places, _cached_tokens(model) + more)
+    return DeviceMap(devices[0], places, reserved + more, state_tokens)
 
 
 def _frozen_bytes(module: nn.Module) -> int:
@@ -283,9 +291,15 @@ def _working_bytes(model: GPT, device: torch.device) -> int:
     return workspace + min(FORWARD_TOKENS, max_length(config)) * max(block, config.vocab_size * size)
 
 
-def _cache_bytes(model: GPT) -> int:
-    """The KV cache of one token in one block."""
-    return 2 * model.config.kv_heads * model.config.head_size * model.dtypes.weights.itemsize
+def _cache_bytes(model: GPT, blocks: Iterable[int]) -> tuple[int, int]:
+    """Of these blocks: one token's keys and values, and one sequence's recurrent states."""
+    caches, token, state = model.new_caches(CacheLayout()), 0, 0
+    for cache, mixer in ((caches[index], model.config.blocks[index].mixer) for index in blocks):
+        if isinstance(cache, StateCache):
+            state += cache.slot_bytes
+        elif cache is not None and isinstance(mixer, AttentionConfig):
+            token += 2 * mixer.kv_heads * mixer.head_size * model.dtypes.weights.itemsize
+    return token, state
 
 
 def _cached_tokens(model: GPT) -> int:

@@ -146,8 +146,14 @@ class LLM:
     def engine(self, batch_size: int | None = None) -> Engine:
         """A new one, with empty caches. Its requests may name the `model` of `base`, or of any other adapter here."""
         may_graph = self._options.cuda_graphs and self.device_map.is_on_one_device
-        memory = self.device_map.cached_tokens
-        return Engine(self.model, batch_size=batch_size, cached_tokens=memory, may_graph=may_graph, say=_say)
+        return Engine(
+            self.model,
+            batch_size=batch_size,
+            cached_tokens=self.device_map.cached_tokens,
+            state_tokens=self.device_map.state_tokens,
+            may_graph=may_graph,
+            say=_say,
+        )
 
     cached = engine
 

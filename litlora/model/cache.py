@@ -4,6 +4,7 @@ A cache has one slot for each sequence. The engine resizes caches and copies the
 writes the slots of the current forward pass.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -105,6 +106,7 @@ class StateCache(Cache):
         """`states` are the shape and dtype of each tensor that one sequence keeps."""
         super().__init__(layout)
         self._states = states
+        self.slot_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
 
     def read(self, device: torch.device) -> list[Tensor]:
         """The (S, ...) states before the batch's segments: zeros for one that begins its sequence.

@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from litlora.errors import OptionError
-from litlora.families import FAMILIES
 from litlora.generation.engine import Engine, Request, generate
 from litlora.model.adapted import AdaptedModel
 from litlora.model.config import LoRAConfig
 from litlora.ops.kernels import uses
 from litlora.options.inference import SamplingOptions
 from tests import oracles, tiny
-from tests.families.variants import write_variant
+from tests.families.variants import DECODERS, write_variant
 
 PROMPTS = [[5, 80, 13, 200], list(range(40, 59)), [7], list(range(100, 128))]
 LIMITS = [30, 9, 14, 5]
@@ -61,7 +60,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("litlora.generation.engine._USUAL_ANSWER", 2)
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama dynamic", "phi3 longrope", "falcon grouped"])
+@pytest.mark.parametrize("variant", [*DECODERS, "llama dynamic", "phi3 longrope", "falcon grouped"])
 def test_greedy_generation_equals_transformers(variant, tmp_path, small_chunks):
     model, _ = tiny.load_model(write_variant(variant, tmp_path))
     expected = [transformers_answer(tmp_path, *pair) for pair in zip(PROMPTS, LIMITS, strict=True)]
@@ -104,6 +103,14 @@ def test_a_shared_prompt_is_computed_once_and_a_finished_request_costs_nothing(t
     assert counts == [30, 9 + 9, 8, 5, 6, 4]
 
 
+def test_a_recurrent_state_is_kept_at_a_common_prefix(tmp_path):
+    model, system = tiny.load_model(write_variant("lfm2", tmp_path))[0], list(range(30))
+    prompts = [system + [own] * 5 for own in (50, 60, 70, 80)]
+    expected = [alone(model, request_of(prompt, 1)).tokens for prompt in prompts]
+    engine, counts = Engine(model, batch_size=1), count_tokens(model)
+    assert together(engine, prompts, [1] * 4) == expected and counts == [35, 30, 5, 5, 5]
+
+
 @torch.no_grad()
 def test_log_probabilities_are_those_of_transformers(tied_llama):
     answer = alone(tiny.load_model(tied_llama)[0], request_of(PROMPTS[0], 6, temperature=0.7, top_k=9, seed=1))
@@ -138,15 +145,29 @@ def check_comings_and_goings(model, engine, steps=40):
         assert generation.finish_reason == "cancelled" or len(generation.tokens) == generation.limit
 
 
-@pytest.mark.parametrize("variant", ["llama", "llama dynamic", "llama longrope"])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["gemma4", "qwen3_5", "llama dynamic", "llama longrope"])
 def test_an_answer_does_not_depend_on_the_others_and_memory_is_bounded(variant, tmp_path, small_chunks):
     model, _ = tiny.load_model(write_variant(variant, tmp_path), LORA)
-    engine, preempted = Engine(model, batch_size=6, cached_tokens=150), False
+    engine = Engine(model, batch_size=6, cached_tokens=150)
     for _ in check_comings_and_goings(model, engine):
-        held = [slots._caches[-1].stores[0] for slots in engine._slots.values() if slots._caches[-1].stores]
-        assert sum(store.shape[0] * store.shape[2] for store in held) <= 150
-        preempted |= any(generation.tokens for generation in engine._waiting)
-    assert preempted
+        held = [next(c for c in slots._used_caches if c.rewinds).stores for slots in engine._slots.values()]
+        assert sum(keys.shape[0] * keys.shape[2] for stores in held for keys in stores[:1]) <= 150
+
+
+@pytest.mark.parametrize("variant", ["llama dynamic", "lfm2"])
+def test_a_preempted_request_goes_on_as_it_would_have(variant, tmp_path, small_chunks):
+    model, _ = tiny.load_model(write_variant(variant, tmp_path))
+    engine, requests = (
+        Engine(model, cached_tokens=80),
+        [request_of([n] * 30, 16, temperature=1, seed=0) for n in (1, 2)],
+    )
+    first, second = map(engine.add, requests)
+    while len(first.tokens) < 15:
+        engine.step()
+    assert list(engine._waiting) == [second] and len(second.tokens) > 3
+    for generation in engine.run([first, second]):
+        assert_same_answer(generation, alone(model, generation.request))
 
 
 def test_a_request_that_fails_stops_no_other(tied_llama):

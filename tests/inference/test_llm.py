@@ -93,7 +93,7 @@ def test_spreading_and_streaming_change_nothing(options, peft_adapters, untied_q
         assert set(held) == {where.offload is None}
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("variant", ["gpt2", "gemma4", "qwen3_5_moe"])
 def test_other_families_stream_too(variant, tmp_path):
     llm = litlora.load(write_variant(variant, tmp_path), stream_layers=True, devices=2, **EXACT)
     assert_predicts_as(llm, oracles.transformers_model(tmp_path))
@@ -159,9 +159,10 @@ def test_graphed_steps_equal_eager_ones(peft_adapters, replays, small_chunks):  
     assert len(replays) > 3 and sum(replays) >= 29
 
 
-def test_padding_a_graphed_step_changes_no_other_slot(tied_llama, replays, small_chunks, monkeypatch):  # noqa: F811
+@pytest.mark.parametrize("variant", ["llama", "lfm2"])
+def test_repeating_and_padding_a_graphed_step_change_no_slot(variant, tmp_path, replays, small_chunks, monkeypatch):  # noqa: F811
     monkeypatch.setattr("litlora.generation.engine._CAPACITY_STEP", 32)
-    model, _ = tiny.load_model(tied_llama, LORA)
+    model, _ = tiny.load_model(write_variant(variant, tmp_path), LORA)
     list(check_comings_and_goings(model, graphed(model)))
     assert max(replays) > 2
 
