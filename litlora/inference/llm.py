@@ -19,6 +19,7 @@ from litlora.generation.engine import Engine, max_length
 from litlora.generation.sampling import AnswerText
 from litlora.generation.scoring import endings, predict
 from litlora.inference.answers import AnswerBatch, GenerationRequest
+from litlora.inference.classify import classify
 from litlora.inference.device_map import DeviceMap, ModelValues, SharedWeights, choose_device_map, empty_model
 from litlora.inference.prompts import Messages, Prompt, TooLong, Tools, encode
 from litlora.inference.source import ModelSource
@@ -122,6 +123,10 @@ class LLM:
         encoded = [encode(self.source, prompt, tools) for prompt in prompts]
         requests = [GenerationRequest(prompt, options.max_new_tokens, number) for number, prompt in enumerate(encoded)]
         return [answer.text for answer in self.answers(requests, options, batch_size)]
+
+    def classify(self, prompts: Sequence[str | Messages], labels: Sequence[str] | None = None) -> list[dict[str, Any]]:
+        """For each prompt its `label`, `confidence` and all `probabilities`. Without `labels`, the run's are used."""
+        return classify(self.model, self.source, prompts, labels)
 
     def answers(
         self,
