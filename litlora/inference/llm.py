@@ -160,8 +160,6 @@ class LLM:
             say=_say,
         )
 
-    cached = engine
-
     def load_adapter(self, path: PathLike | None, *, check_base: bool = True) -> None:
         """Swap in another adapter of the same base model, with its prompt format. None leaves the plain model.
 
