@@ -139,7 +139,7 @@ class GenerateOptions(ChatOptions):
     num_samples: int = 1
     """Answers to each prompt."""
     batch_size: int | None = None
-    """Answers that are generated at once. Default: as many as fit, up to 32."""
+    """Answers that are generated at once. Default: as many as fit, up to 64."""
     json: bool = False
     """Print a line of JSON for each answer."""
     classify: bool = False
@@ -197,7 +197,7 @@ class EvaluateOptions(ModelOptions):
     stop: str | list[str] | None = None
     """An answer to a row of the data ends before this text. A base model often lacks a token to stop with."""
     batch_size: int | None = None
-    """Answers that are generated at once. Default: as many as fit, up to 32."""
+    """Answers that are generated at once. Default: as many as fit, up to 64."""
     seed: int = 1234
     """Seeds the choice of few-shot examples."""
     json: bool = False
