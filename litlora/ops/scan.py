@@ -9,11 +9,11 @@ T tokens, S segments, H value heads, G key heads, E key size, F value size. H / 
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -104,16 +104,16 @@ def gated_delta_step_reference(
 
 
 def _by_value_head(x: Tensor, v: Tensor) -> Tensor:  # (T, G, E) -> (T, H, 1, E), normalised
-    return _unit(x).repeat_interleave(v.shape[1] // x.shape[1], 1)[:, :, None]
+    x = _widened(x)
+    return (x * _inverse_norms(x)).repeat_interleave(v.shape[1] // x.shape[1], 1)[:, :, None]
 
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _unit(x: Tensor) -> Tensor:
-    x = _widened(x)
-    return x * (x.square().sum(-1, keepdim=True) + _EPSILON).rsqrt()
+def _inverse_norms(x: Tensor) -> Tensor:
+    return (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + _EPSILON).rsqrt()
 
 
 def split_into_runs(batch: Batch, cached: bool = False) -> list[Run]:
@@ -199,8 +199,9 @@ def _forward(tiles: list[_Tile], inputs: Sequence[Tensor], states: dict[int, Ten
     """Adds to `states` those that pass from one tile to another."""
     y = inputs[2].new_empty(inputs[2].shape)
     for tile in tiles:
-        y[tile.rows], *left = _scan_tile(tile, [x[tile.rows] for x in inputs], [states[i] for i in tile.reads])
-        states.update(zip(tile.leaves, left, strict=True))
+        solved = _SolvedTile(tile, inputs, states)
+        solved.write(y, solved.outputs())
+        states.update({chunk: solved.states[chunk] for chunk in tile.leaves})
     return y
 
 
@@ -222,68 +223,123 @@ class _Scan(torch.autograd.Function):
         gradients = [x.new_empty(x.shape) for x in inputs]
         d_states: dict[int, Tensor] = {}
         for tile in reversed(ctx.tiles):
-            own = [x[tile.rows].detach().requires_grad_() for x in inputs]
-            read = [states[chunk].detach().requires_grad_() for chunk in tile.reads]
-            with torch.enable_grad():
-                results = _scan_tile(tile, own, read)
-            found = torch.autograd.grad(results, own + read, [d_y[tile.rows], *map(d_states.pop, tile.leaves)])
-            for gradient, piece in zip(gradients, found, strict=False):
-                gradient[tile.rows] = piece
-            for chunk, d_state in zip(tile.reads, found[5:], strict=True):
-                d_states[chunk] = d_states[chunk] + d_state if chunk in d_states else d_state
+            solved = _SolvedTile(tile, inputs, states)
+            for gradient, piece in zip(gradients, solved.gradients(solved.read(d_y), d_states), strict=True):
+                solved.write(gradient, piece)
         return None, *gradients
 
 
-def _scan_tile(tile: _Tile, inputs: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
-    """The tile's outputs, then the states that it leaves.
+class _SolvedTile:
+    """A tile's corrections U and states. Its tensors are (chunks, heads, C, ...), for chunks of up to C tokens.
 
-    With D[i, j] the decay from token j of a chunk to token i, and c that from the state S before it, the corrections U
-    solve (I + below_diagonal(beta K K' D)) U = beta (V - c K S), and the outputs are c Q S + (Q K' D) U.
+    With D[i, j] the decay from token j of a chunk to token i, c the decay from the state S before it, and e that to its
+    end:  (I + below_diagonal(beta K K' D)) U = beta (V - c K S),  Y = c Q S + (Q K' D) U,  next S = c[-1] S + K' (e U).
     """
-    lengths = [chunk.tokens for chunk in tile.chunks.values()]
-    size = max(lengths)
-    q, k, v, log_decay, beta = (_by_chunk(_widened(x), lengths, size) for x in inputs)  # (chunks, heads, size, ...)
-    qk = torch.cat([_unit(q) * q.shape[-1] ** -0.5, k := _unit(k)], 2)
-    products = qk @ k.mT
-    if (sharing := v.shape[1] // k.shape[1]) > 1:
-        qk, products = qk.repeat_interleave(sharing, 1), products.repeat_interleave(sharing, 1)
-    total = log_decay.cumsum(-1)[..., None]
-    future = total.new_full((size, size), -torch.inf).triu(1)
-    between, from_state, to_end = _exp(total - total.mT + future), _exp(total), _exp(total[:, :, -1:] - total)
-    scores, overlaps = (part * between for part in products.chunk(2, 2))
-    solver = torch.linalg.solve_triangular(
-        beta[..., None] * overlaps, beta.diag_embed(), upper=False, unitriangular=True
-    )
 
-    states, outputs = dict(zip(tile.reads, read, strict=True)), []
-    needed = {*tile.leaves, *(chunk.parent for chunk in tile.chunks.values())}
-    by_chunk = zip(tile.chunks.items(), qk, v, scores, solver, from_state, to_end, strict=True)
-    for (index, chunk), own_qk, values, own_scores, own_solver, decay, remaining in by_chunk:
-        state = None if chunk.parent is None else states[chunk.parent]
-        if state is None:
-            corrections = torch.bmm(own_solver, values)
-            outputs.append(torch.bmm(own_scores, corrections))
-        else:
-            recalled, expected = (torch.bmm(own_qk, state).unflatten(1, (2, size)) * decay[:, None]).unbind(1)
-            corrections = torch.bmm(own_solver, values - expected)
-            outputs.append(torch.baddbmm(recalled, own_scores, corrections))
-        if index in needed:
-            written = own_qk[:, size:].mT, remaining * corrections
-            states[index] = torch.bmm(*written) if state is None else torch.baddbmm(state * decay[:, -1:], *written)
-    y = torch.cat([output.transpose(0, 1)[:tokens] for output, tokens in zip(outputs, lengths, strict=True)])
-    return [y.to(inputs[2].dtype), *(states[index] for index in tile.leaves)]
+    def __init__(self, tile: _Tile, inputs: Sequence[Tensor], earlier: dict[int, Tensor]) -> None:
+        self._tile, self._lengths = tile, [chunk.tokens for chunk in tile.chunks.values()]
+        self._size = size = max(self._lengths)
+        q, k, v, log_decay, beta = map(self.read, inputs)
+        self._sharing, self._beta = v.shape[1] // k.shape[1], beta[..., None]
+        qk = torch.cat([q, k], 2)  # Most matmuls take both at once.
+        self._inverse_norms = _inverse_norms(qk)
+        self._unit = qk.mul_(self._inverse_norms)
+        self._qk, products = (self._for_each_head(x) for x in (qk, qk @ qk[:, :, size:].mT))
+        total = log_decay.cumsum(-1)[..., None]
+        self._between = _exp(total - total.mT).tril_()
+        self._from_state, self._to_end = _exp(total), _exp(total[:, :, -1:] - total)
+        self._scores, self._overlaps = products.unflatten(2, (2, size)).mul_(self._between[:, :, None]).unbind(2)
+        identity = torch.eye(size, dtype=v.dtype, device=v.device)
+        self._inverse = torch.linalg.solve_triangular(
+            self._beta * self._overlaps, identity, upper=False, unitriangular=True
+        )
+
+        self.states = {chunk: earlier[chunk] for chunk in tile.reads}
+        self._errors, self._corrections = v.clone(memory_format=torch.contiguous_format), v.new_empty(v.shape)
+        solver, needed = self._inverse * self._beta.mT, {*tile.leaves, *(run.parent for run in tile.chunks.values())}
+        for n, (chunk, (_, parent)) in enumerate(tile.chunks.items()):
+            keys, decay = self._qk[n, :, size:], self._from_state[n]
+            if parent is not None:
+                self._errors[n].addcmul_(torch.bmm(keys, self.states[parent]), decay, value=-1)
+            corrections = torch.bmm(solver[n], self._errors[n], out=self._corrections[n])
+            if chunk in needed:
+                kept = None if parent is None else self.states[parent] * decay[:, -1:]
+                self.states[chunk] = _add_product_(kept, keys.mT, self._to_end[n] * corrections)
+
+    def outputs(self) -> Tensor:
+        y = self._scores @ self._corrections
+        for n, (_, parent) in enumerate(self._tile.chunks.values()):
+            if parent is not None:
+                y[n].addcmul_(torch.bmm(self._qk[n, :, : self._size], self.states[parent]), self._from_state[n])
+        return y.mul_(self._qk.shape[-1] ** -0.5)
+
+    def gradients(self, d_y: Tensor, d_states: dict[int, Tensor]) -> tuple[Tensor, ...]:
+        """Of the five inputs. It takes its own chunks' states out of `d_states`, and adds to their parents'."""
+        size, qk, corrections = self._size, self._qk, self._corrections
+        d_y, keys = d_y * qk.shape[-1] ** -0.5, qk[:, :, size:]
+        d_corrections, d_solved = self._scores.mT @ d_y, torch.empty_like(corrections)
+        # A key reads states as a query does, and also writes them. The decays' gradient needs the two apart.
+        d_reading, d_writing, d_end = torch.zeros_like(qk), keys.new_zeros(keys.shape), qk.new_zeros(qk.shape[:2])
+        for n, (chunk, (_, parent)) in reversed(list(enumerate(self._tile.chunks.items()))):
+            d_state, decay = d_states.pop(chunk, None), self._from_state[n]
+            if d_state is not None:
+                d_corrections[n].addcmul_(torch.bmm(keys[n], d_state), self._to_end[n])
+                torch.bmm(self._to_end[n] * corrections[n], d_state.mT, out=d_writing[n])
+                d_end[n] = torch.linalg.vecdot(self.states[chunk].flatten(1), d_state.flatten(1))
+            torch.bmm(self._inverse[n].mT, d_corrections[n], out=d_solved[n])
+            if parent is not None:
+                d_read = torch.cat([d_y[n] * decay, d_solved[n] * (-self._beta[n] * decay)], 1)
+                torch.bmm(d_read, self.states[parent].mT, out=d_reading[n])
+                d_state = _add_product_(None if d_state is None else d_state.mul_(decay[:, -1:]), qk[n].mT, d_read)
+                d_states[parent] = d_states[parent].add_(d_state) if parent in d_states else d_state
+
+        d_overlaps = (d_solved @ corrections.mT).tril_(-1).neg_()
+        d_beta = torch.linalg.vecdot(d_solved, self._errors) + torch.linalg.vecdot(d_overlaps, self._overlaps)
+        d_products = torch.stack([d_y @ corrections.mT, d_overlaps * self._beta], 2)
+        d_products = d_products.mul_(self._between[:, :, None]).flatten(2, 3)
+        _add_product_(d_reading, d_products, keys)
+        _add_product_(d_writing, d_products.mT, qk)
+        as_query, as_reader = torch.linalg.vecdot(qk, d_reading).chunk(2, 2)
+        as_writer = torch.linalg.vecdot(keys, d_writing)
+        d_log_decay = (as_query + as_reader - as_writer).flip(2).cumsum(2).flip(2) + d_end[..., None]
+        d_reading[:, :, size:] += d_writing
+        d_unit, along = map(self._for_each_key_head, (d_reading, torch.cat([as_query, as_reader + as_writer], 2)))
+        d_q, d_k = d_unit.addcmul_(self._unit, along[..., None], value=-1).mul_(self._inverse_norms).chunk(2, 2)
+        return d_q, d_k, d_solved.mul_(self._beta), d_log_decay, d_beta
+
+    def read(self, x: Tensor) -> Tensor:
+        """(T, heads, ...) -> the tile's layout. Tokens of zeros fill a short chunk, and leave its state as it is."""
+        x = x[self._tile.rows]
+        if min(self._lengths) < self._size:
+            zeros = x.new_zeros(self._size, *x.shape[1:])
+            x = torch.cat([part for piece in x.split(self._lengths) for part in (piece, zeros[len(piece) :])])
+        return _widened(x).unflatten(0, (-1, self._size)).transpose(1, 2)
+
+    def write(self, target: Tensor, x: Tensor) -> None:
+        """The inverse of `read`. Chunks of one length that follow each other take one copy."""
+        row, chunk = self._tile.rows.start, 0
+        for tokens, alike in itertools.groupby(self._lengths):
+            count = len(list(alike))
+            rows = target[row : (row := row + count * tokens)].unflatten(0, (count, tokens))
+            rows.copy_(x[chunk : (chunk := chunk + count), :, :tokens].transpose(1, 2))
+
+    def _for_each_head(self, x: Tensor) -> Tensor:
+        return x if self._sharing == 1 else x.repeat_interleave(self._sharing, 1)
+
+    def _for_each_key_head(self, x: Tensor) -> Tensor:
+        return x if self._sharing == 1 else x.unflatten(1, (-1, self._sharing)).sum(2)
 
 
-def _by_chunk(x: Tensor, lengths: list[int], size: int) -> Tensor:
-    """(tokens, heads, ...) -> (chunks, heads, size, ...). A token of zeros leaves the state as it is."""
-    if min(lengths) < size:
-        zeros = x.new_zeros(size, *x.shape[1:])
-        x = torch.cat([part for piece in x.split(lengths) for part in (piece, zeros[len(piece) :])])
-    return x.unflatten(0, (-1, size)).transpose(1, 2).contiguous()
+def _add_product_(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return left @ right
+    total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3))
+    return total
 
 
 def _exp(log_decay: Tensor) -> Tensor:
-    return F.threshold(log_decay, _NEGLIGIBLE, -torch.inf).exp()
+    """Above the diagonal of D it is given positive values, which may overflow."""
+    return log_decay.clamp(_NEGLIGIBLE, 0).exp_().masked_fill_(log_decay <= _NEGLIGIBLE, 0)
 
 
 class _Traced(torch.autograd.Function):
@@ -292,11 +348,23 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
         _, k, v, *_ = inputs
-        (tokens, heads, width), (size, per_tile) = v.shape, _CPU_SIZES
-        states = v.new_empty((tokens // (size * per_tile), heads, k.shape[2], width), dtype=torch.float32)
+        states = v.new_empty((len(v) // math.prod(_CPU_SIZES), v.shape[1], k.shape[2], v.shape[2]), dtype=torch.float32)
         ctx.save_for_backward(*inputs, states)
-        return v.new_empty(v.shape)
+        y = v.new_empty(v.shape)
+        _Traced.hold_workspace(k, v, 1 / 2)
+        return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.new_empty(x.shape) for x in ctx.saved_tensors[:5])
+        inputs = ctx.saved_tensors[:5]
+        gradients = tuple(x.new_empty(x.shape) for x in inputs)
+        _Traced.hold_workspace(inputs[1], inputs[2], 1)
+        return gradients
+
+    @staticmethod
+    def hold_workspace(k: Tensor, v: Tensor, share: float) -> None:
+        """Each form's in turn. For a head and token, that is some states per chunk and some rows of keys and values."""
+        (tokens, heads, width), size = v.shape, k.shape[2]
+        state, row = size * width / _GPU_SIZES[0], (size + width) / 2
+        v.new_empty(int(share * tokens * heads * (2 * state + 8 * row)))  # fla's, for all tokens at once
+        v.new_empty(int(share * math.prod(_GPU_SIZES) * heads * (state + 22 * row)), dtype=torch.float32)

@@ -1,6 +1,8 @@
 """The scan and the convolution, which both restart at each example and fork at shared prefixes."""
 
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ import torch.nn.functional as F
 from litlora.batch import Batch, Piece
 from litlora.ops import scan
 from litlora.ops.convolution import causal_convolution, causal_convolution_reference, convolution_step
-from litlora.ops.scan import gated_delta_rule, gated_delta_rule_reference, gated_delta_step
+from litlora.ops.kernels import uses
+from litlora.ops.scan import gated_delta_rule, gated_delta_rule_reference, gated_delta_step, torch_delta_rule
 from litlora.planner.tracing import LiveBytes
 from tests import tiny
 
@@ -62,10 +65,65 @@ def scan_inputs(tokens):
 def test_the_scan_matches_the_recurrence(compare, packing):
     batch = tree(packing)
     compare(
-        lambda *inputs: gated_delta_rule(*inputs, as_replayed(batch, inputs[0].device))[: real_tokens(batch)],
+        lambda *inputs: torch_delta_rule(*inputs, as_replayed(batch, inputs[0].device))[: real_tokens(batch)],
         lambda *inputs: gated_delta_rule_reference(*inputs, batch)[: real_tokens(batch)],
         *scan_inputs(len(batch.tokens)),
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packing", ["shared", "shared and padded"])
+def test_flas_kernels_match_the_recurrence(packing):
+    batch, device = tree(packing), torch.device("cuda", 0)
+    if not uses("delta_rule", device, torch.bfloat16, KEY_SIZE, VALUE_SIZE):
+        pytest.skip("this GPU or installation lacks them")
+    inputs = scan_inputs(len(batch.tokens))
+    on_device = [x.to(device, torch.float32 if x is inputs[3] else torch.bfloat16) for x in inputs]
+    ours = gated_delta_rule(*on_device, as_replayed(batch, device)).cpu().float()
+    assert_same_with_gradients(
+        *(y[: real_tokens(batch)] for y in (ours, gated_delta_rule_reference(*inputs, batch))), inputs, 2e-2
+    )
+
+
+def assert_same_with_gradients(ours, expected, inputs, tolerance):
+    factors = torch.randn_like(ours)
+    outcomes = ((y, *torch.autograd.grad(y, inputs, factors)) for y in (ours, expected))
+    for result, wanted in zip(*outcomes, strict=True):
+        assert (result - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.fixture
+def fla_stand_in(monkeypatch):
+    """Compiling fla's kernels is slow. This stands in for them on a CPU, so that what surrounds them is always run."""
+
+    def chunk_gated_delta_rule(*inputs, cu_seqlens, chunk_indices, initial_state, output_final_state, **_):
+        lengths = cu_seqlens.diff().tolist()
+        assert chunk_indices.tolist() == [
+            [row, first // 64] for row, n in enumerate(lengths) for first in range(0, n, 64)
+        ]
+        q, k, v, log_decay, beta = (x[0] for x in inputs)
+        q, k = (F.normalize(x, dim=-1).repeat_interleave(HEADS // KEY_HEADS, 1)[:, :, None] for x in (q, k))
+        y, states = (
+            [],
+            [*(torch.zeros(len(lengths), HEADS, KEY_SIZE, VALUE_SIZE) if initial_state is None else initial_state)],
+        )
+        for t, row in enumerate(np.repeat(range(len(lengths)), lengths)):
+            state = states[row] * log_decay[t, :, None, None].exp()
+            states[row] = state + beta[t, :, None, None] * k[t].mT * (v[t, :, None] - k[t] @ state)
+            y.append((q[t] @ states[row])[:, 0] * KEY_SIZE**-0.5)
+        return torch.stack(y)[None], torch.stack(states) if output_final_state else None
+
+    kernels = SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", kernels)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr("litlora.ops.kernels._in_use", {("delta_rule", tiny.CPU, torch.float32, KEY_SIZE, VALUE_SIZE)})
+
+
+@pytest.mark.parametrize("packing", ["apart", "shared"])
+def test_forks_become_one_call_of_fla_for_each_level(fla_stand_in, packing):
+    batch = tree(packing)
+    inputs = scan_inputs(len(batch.tokens))
+    assert_same_with_gradients(gated_delta_rule(*inputs, batch), torch_delta_rule(*inputs, batch), inputs, 1e-5)
 
 
 def test_the_recurrence_is_that_of_transformers():
@@ -101,13 +159,18 @@ def test_the_convolution_matches_torchs(compare, packing, taps, dilation):
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("op", ["scan", "convolution"])
+@pytest.mark.parametrize(
+    ("op", "device"),
+    [(op, "cpu") for op in ("scan", "fla", "convolution")]
+    + [pytest.param(op, "cuda", marks=pytest.mark.gpu) for op in ("scan", "convolution")],
+)
 @torch.no_grad()
-def test_a_cache_continues_where_it_stopped(op, device):
+def test_a_cache_continues_where_it_stopped(op, device, request):
     """Two sequences are read in pieces, one of them shorter than the convolution's reach, and then decoded."""
     whole, weight = Batch.of_pieces([Piece(range(80), 0, 80)] * 2), torch.randn(CHANNELS, 3)
-    if op == "scan":
+    if op == "fla":
+        request.getfixturevalue("fla_stand_in")
+    if op != "convolution":
         inputs, cache = scan_inputs(160), torch.full((2, HEADS, KEY_SIZE, VALUE_SIZE), torch.nan)
         expected, prefill, step = gated_delta_rule_reference(*inputs, whole), gated_delta_rule, gated_delta_step
     else:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
 _CHUNK = 64
@@ -23,6 +22,8 @@ class _Level(NamedTuple):
 
 def fla_scan(inputs: Sequence[Tensor], runs: Sequence[tuple[int, int | None]] | None, states: Tensor | None) -> Tensor:
     """The arguments are those of `_scan` in `ops/scan.py`."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule  # It takes seconds, and is installed only on Linux.
+
     scan = functools.partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=True)
     if runs is None:  # With bounds, the backward pass can't be captured in a CUDA graph.
         return scan(*(x[None] for x in inputs))[0][0]
