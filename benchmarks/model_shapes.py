@@ -12,6 +12,9 @@ _TIED = {"tie_word_embeddings": True}
 _WIDE_HEADS, _QWEN3 = {"head_dim": 256}, {"head_dim": 128}
 _GEMMA2, _GEMMA3 = _WIDE_HEADS | {"sliding_window": 4096}, _WIDE_HEADS | {"sliding_window": 1024}
 _PYTHIA, _FULL_ATTENTION = {"rotary_pct": 0.25}, {"sliding_window": None}
+_VALUE_HEADS = {"linear_num_value_heads": 48}
+_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "sliding_window": 1024}
+_MXFP4, _FP8 = ({"quantization_config": {"quant_method": method}} for method in ("mxfp4", "fp8"))
 
 # fmt: off
 # model_type, vocabulary, width, MLP width, blocks, heads, key-value heads, context, other keys, parameters
@@ -65,6 +68,32 @@ MODELS: dict[str, tuple[Any, ...]] = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 49152, 576, 1536, 30, 9, 3, 8192, _TIED, 134_515_008),
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": ("llama", 49152, 2048, 8192, 24, 32, 32, 8192, _TIED, 1_711_376_384),
     "HuggingFaceTB/SmolLM3-3B": ("smollm3", 128256, 2048, 11008, 36, 16, 4, 65536, _TIED, 3_075_098_624),
+    # From here on, the count is that of the text model which Transformers builds from the row.
+    "Qwen/Qwen3.5-9B": ("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 262144, {}, 8_953_803_264),
+    "Qwen/Qwen3.5-27B": ("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, 262144, _VALUE_HEADS, 26_895_998_464),
+    "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, 262144, {}, 34_660_610_688),
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": ("qwen3_next", 151936, 2048, 5120, 48, 16, 2, 262144, {}, 79_674_391_296),
+    "Qwen/Qwen3-VL-8B-Instruct": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 262144, _QWEN3, 8_190_735_360),
+    "google/gemma-4-E4B-it":
+        ("gemma4_text", 262144, 2560, 10240, 42, 8, 2, 131072, {"num_kv_shared_layers": 18}, 7_463_013_418),
+    "google/gemma-4-26B-A4B-it":
+        ("gemma4_text", 262144, 2816, 2112, 30, 16, 8, 262144,
+         _GEMMA4 | {"num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
+                    "moe_intermediate_size": 704}, 25_233_141_790),
+    "google/gemma-4-31B-it":
+        ("gemma4_text", 262144, 5376, 21504, 60, 32, 16, 262144, _GEMMA4 | {"num_global_key_value_heads": 4},
+         30_697_345_340),
+    "openai/gpt-oss-20b":
+        ("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 131072, _MXFP4 | {"num_local_experts": 32}, 20_914_757_184),
+    "openai/gpt-oss-120b": ("gpt_oss", 201088, 2880, 2880, 36, 64, 8, 131072, _MXFP4, 116_829_156_672),
+    "mistralai/Ministral-3-8B-Instruct-2512":
+        ("ministral3", 131072, 4096, 14336, 34, 32, 8, 262144, _FP8, 8_489_553_920),
+    "allenai/Olmo-3-7B-Instruct": ("olmo3", 100278, 4096, 11008, 32, 32, 32, 65536, {}, 7_298_011_136),
+    "ibm-granite/granite-3.3-8b-instruct": ("granite", 49159, 4096, 12800, 40, 32, 8, 131072, _TIED, 8_170_864_640),
+    "LiquidAI/LFM2-1.2B":
+        ("lfm2", 65536, 2048, 12288, 16, 32, 8, 128000, {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}, 1_170_340_608),
+    "LiquidAI/LFM3-1.7B": ("lfm3", 128000, 2048, 7680, 24, 16, 4, 128000, {}, 1_728_801_536),
+    "meta-models/Muse-Glimmer-30B": ("muse_glimmer", *[None] * 7, {}, 27_854_780_928),  # Transformers' defaults
 }
 # fmt: on
 _KEYS = (
