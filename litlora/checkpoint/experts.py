@@ -61,13 +61,13 @@ def is_stored_transposed(weight: Any) -> bool:
     return isinstance(weight.pieces.get("weight") if isinstance(weight, PackedTensor) else weight, Transposed)
 
 
-def with_gate_and_up_joined(weights: Mapping[str, Any], interleaved: bool) -> dict[str, Any]:
-    """For a family that has one module for both, from a file that has two."""
+def with_gate_and_up_joined(weights: Mapping[str, Any], prefix: str, interleaved: bool) -> dict[str, Any]:
+    """For a family that has one module for both, from a file that has two. Only names with this prefix change."""
     found = dict(weights)
     for match in filter(None, map(_GATE.fullmatch, weights)):
         names = [f"{match[1]}.{projection}.{match[2]}" for projection in ("gate_proj", "up_proj", "gate_up_proj")]
         gate, up = weights[names[0]], weights.get(names[1])
-        if up is not None and up.shape == gate.shape and gate.is_float and up.is_float:
+        if match[1].startswith(prefix) and up is not None and up.shape == gate.shape and gate.is_float and up.is_float:
             del found[names[0]], found[names[1]]
             joined = found[names[2]] = Joined(names[2], gate, up, interleaved)
             if isinstance(gate, PackedTensor) and isinstance(up, PackedTensor) and gate.quant == up.quant:

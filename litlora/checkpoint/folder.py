@@ -192,7 +192,7 @@ class Checkpoint:
         if self.folded:
             return self.folded.base.with_weights(token)
         listed = {name: t for path in self.source.weight_files(token) for name, t in list_tensors(path).items()}
-        tensors = {self.stored_name(name): tensor for name, tensor in self._as_weights(listed).items()}
+        tensors = self._as_weights(listed)
         ends, config = [self.stored_module(name) + ".weight" for name in ("embedding", "head")], self.config
         if config.tied_head and ends[0] not in tensors and ends[1] in tensors:  # A file may keep either name.
             tensors[ends[0]] = tensors.pop(ends[1])
@@ -203,14 +203,17 @@ class Checkpoint:
         list(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
         return checkpoint
 
-    def _as_weights(self, listed: Mapping[str, StoredTensor]) -> Mapping[str, AnyTensor]:
-        """With the tensors of a quantised module as one weight, and with each expert's weights by themselves."""
+    def _as_weights(self, listed: Mapping[str, StoredTensor]) -> dict[str, AnyTensor]:
+        """By the family's names, with a quantised module's tensors as one weight, and each expert by itself."""
         experts, transposed = self.config.experts, self.family.experts_transposed
         if experts is not None:
             listed = unstacked(listed, gate_apart=not self.stacks_experts)
             listed = oriented(listed, self.config.width, experts.width, transposed)
         found = listed if self.scheme is None else self.scheme.weights(listed)
-        return with_gate_and_up_joined(found, experts.interleaved) if experts and self.stacks_experts else found
+        named: dict[str, AnyTensor] = {self.stored_name(name): tensor for name, tensor in found.items()}
+        if experts is None or not experts.stacked:
+            return named
+        return with_gate_and_up_joined(named, self._decoder_prefix, experts.interleaved)
 
 
 @dataclass(frozen=True)

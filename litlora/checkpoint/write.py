@@ -63,11 +63,12 @@ def transposed(tensor: LazyTensor) -> LazyTensor:
 
 
 def with_stacked_experts(tensors: Iterable[LazyTensor], checkpoint: WeightedCheckpoint) -> list[LazyTensor]:
-    """As Transformers holds them, for the families that publish them so."""
+    """Those whose gate and up projections are one module, as Transformers holds them."""
     found: list[LazyTensor] = []
     stacks: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
     for tensor in tensors:
-        if checkpoint.stacks_experts and (match := OF_ONE_EXPERT.fullmatch(tensor.name)):
+        match = OF_ONE_EXPERT.fullmatch(tensor.name)
+        if match and f"{match['experts']}.0.gate_up_proj.weight" in checkpoint.tensors:
             name = f"{match['experts']}.{match['projection']}{'_bias' if match['kind'] == 'bias' else ''}"
             is_transposed = checkpoint.is_transposed_expert(tensor.name)
             stacks[name][int(match["expert"])] = transposed(tensor) if is_transposed else tensor

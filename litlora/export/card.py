@@ -12,8 +12,8 @@ import yaml
 
 from litlora.checkpoint.hub import is_repo_id
 from litlora.errors import CheckpointError
-from litlora.files import read_json
-from litlora.runs.folder import FINAL, RECIPE_FILE, SUMMARY_FILE
+from litlora.files import read_json, read_optional_json
+from litlora.runs.folder import ADAPTER_FILES, FINAL, RECIPE_FILE, SUMMARY_FILE
 
 Kind = Literal["adapter", "merged", "gguf", "full"]
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
@@ -66,6 +66,13 @@ def _public(settings: dict[str, Any]) -> dict[str, Any]:
     return public
 
 
+def _is_multimodal(folder: Path) -> bool:
+    """`AutoModelForCausalLM` refuses some of these, and loads others under names that the adapter lacks."""
+    adapter, config = (read_optional_json(folder / name) for name in (ADAPTER_FILES[0], "config.json"))
+    targets = [adapter.get(key) for key in ("target_modules", "target_parameters")]
+    return "text_config" in config or ".language_model." in str(targets)
+
+
 def model_card(kind: Kind, folder: Path, base: str | None, drift: float | None = None) -> str:
     """`folder` is where the run saved its weights, and `base` is a hub id."""
     recipe = public_recipe(folder)
@@ -80,6 +87,7 @@ def model_card(kind: Kind, folder: Path, base: str | None, drift: float | None =
     return _TEMPLATES.get_template("card.md.jinja").render(
         metadata=metadata.to_yaml(),
         kind=kind,
+        multimodal=_is_multimodal(folder),
         base=base,
         drift=drift,
         settings={name: value for name, value in flat.items() if _SHOWN.match(name) and value is not False},

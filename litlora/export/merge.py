@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litlora.checkpoint.folder import WeightedCheckpoint
+from litlora.checkpoint.quantised.scheme import UNREAD_PIECES
 from litlora.checkpoint.storage import Weight
 from litlora.checkpoint.tensors import DTYPES, StoredTensor
 from litlora.checkpoint.write import LazyTensor, copied, row_spans, transposed, with_stacked_experts
@@ -47,7 +48,7 @@ class Merge:
         if checkpoint.config.tied_head and not self.tied_head:
             tensors[self._head] = self._merged(self._head, checkpoint.tensors[self._embedding])
         for name, other in checkpoint.tensors.items():  # Such as a vision tower
-            if name not in tensors and name != self._head:
+            if name not in tensors and name != self._head and not (checkpoint.scheme and UNREAD_PIECES.fullmatch(name)):
                 tensors[name] = copied(name, other) if isinstance(other, StoredTensor) else self._merged(name, other)
         return with_stacked_experts(tensors.values(), checkpoint)
 

@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM
 import litlora
 from litlora.adapters.peft import StoredAdapter, write_adapter
 from litlora.adapters.setup import lora_config
+from litlora.chat_format.tokenizer import Tokenizer
 from litlora.checkpoint.folder import Checkpoint
+from litlora.export.card import model_card
 from litlora.options.parser import parse_options
 from tests import oracles, tiny
 from tests.export.adapters import TOKENS, logits, write_random_adapter
@@ -88,3 +90,12 @@ def test_peft_refuses_a_multimodal_adapter_on_the_text_model_rather_than_ignore_
     adapter = write_random_adapter(folder, tmp_path / "adapter", head=False)
     with pytest.raises(ValueError, match="not found"):
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), adapter)
+
+
+def test_the_model_cards_code_applies_a_multimodal_adapter(tmp_path):
+    folder = write_variant("qwen3_5", tmp_path / "model")
+    adapter = write_random_adapter(folder, tmp_path / "adapter", head=False)
+    Tokenizer.from_folder(folder).save(adapter)
+    code = model_card("adapter", adapter, None).partition("```python")[2].partition("messages =")[0]
+    exec(code.replace('"..."', repr(str(adapter))), names := {})
+    torch.testing.assert_close(logits(names["model"]), logits(oracles.peft_model(folder, adapter)), atol=1e-4, rtol=0)

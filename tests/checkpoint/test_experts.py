@@ -71,6 +71,12 @@ def assert_logits(folder, oracle, **options):
         torch.testing.assert_close(llm.logits(TOKENS.tolist(), last=99)[0], logits(oracle), atol=2e-4, rtol=1e-4)
 
 
+def assert_any_rows_are_read(weight):
+    """A rank's shard may begin and end anywhere."""
+    pieces = [weight.rows(start, start + 5) for start in range(0, weight.shape[0], 5)]
+    assert torch.equal(torch.cat(pieces), weight.rows(0, weight.shape[0]))
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -89,9 +95,8 @@ def test_each_layout_gives_the_same_rows_and_logits(name, change, base, tmp_path
     assert_logits(folder, oracles.transformers_model(base(name)))
     checkpoint = Checkpoint.open(str(folder)).with_weights()
     stacks = dict(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
-    for weight in stacks["blocks.0.gate_up.weight"][-2:]:  # A rank's shard may begin and end anywhere.
-        pieces = [weight.rows(start, start + 5) for start in range(0, weight.shape[0], 5)]
-        assert torch.equal(torch.cat(pieces), weight.rows(0, weight.shape[0]))
+    for weight in stacks["blocks.0.gate_up.weight"][-2:]:
+        assert_any_rows_are_read(weight)
 
 
 def test_stacked_experts_are_read_from_a_bin_file(base, tmp_path):
@@ -129,7 +134,7 @@ def quantised(base, tmp_path, kind):
                 del tensors[name]
                 tensors |= dict(one_by_one({name: codes}))
                 tensors |= {f"{key}_scale_inv": value for key, value in one_by_one({name: scales})}
-        return tensors.items()
+        return (tensors | {"model.language_model.layers.1.self_attn.k_scale": torch.ones(())}).items()
 
     name = {"mxfp4": "gpt_oss", "fp8 transposed": "qwen3_vl_moe", "fp8 one by one": "qwen3_5_moe"}[kind]
     config = {"quant_method": "mxfp4"} if kind == "mxfp4" else {"quant_method": "fp8", "weight_block_size": [4, 4]}
@@ -140,9 +145,12 @@ def quantised(base, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["mxfp4", "fp8 transposed", "fp8 one by one"])
 def test_quantised_experts_stay_packed_train_and_merge(kind, base, tmp_path):
     folder, twin = quantised(base, tmp_path, kind)
-    model = Checkpoint.open(str(folder)).with_weights().empty_model(LoRAConfig(), Dtypes())
+    checkpoint = Checkpoint.open(str(folder)).with_weights()
+    stacks = dict(checkpoint.stored_parameters(model := checkpoint.empty_model(LoRAConfig(), Dtypes())))
     packed = [name for name, layer in packable_layers(model) if layer.quant_format and name.startswith("blocks.0.")]
     assert packed == ["blocks.0.gate_up", "blocks.0.down"]
+    for weight in stacks["blocks.0.gate_up.weight"][:2]:
+        assert_any_rows_are_read(weight)
     lora, (batch, _) = LoRAConfig(tiny.BLOCK_PARTS, rank=2), tiny.one_batch(tiny.random_examples())
     models = [tiny.load_model(path, lora)[0] for path in (folder, twin)]
     for each in models:
@@ -153,13 +161,29 @@ def test_quantised_experts_stay_packed_train_and_merge(kind, base, tmp_path):
     merged, peft = litlora.merge_lora(adapter, check=False).out_dir, oracles.peft_model(twin, adapter)
     assert_logits(adapter, peft)
     torch.testing.assert_close(logits(oracles.transformers_model(merged)), logits(peft), atol=2e-4, rtol=1e-4)
+    before, after = (load_file(path / "model.safetensors") for path in (folder, merged))
+    assert not any("scale" in name for name in after)
     if kind == "fp8 transposed":  # vLLM reads them only so.
-        before, after = (load_file(path / "model.safetensors") for path in (folder, merged))
         assert all(before[name].shape == after[name].shape for name in after)
+
+
+@pytest.mark.gpu
+def test_mxfp4_trains_and_decodes_on_a_gpu_as_on_a_cpu(base, tmp_path, capfd):
+    folder, _ = quantised(base, tmp_path, "mxfp4")
+    options = {"data": [{"text": "river stone"}] * 2, "train.max_steps": 2, "eval.samples": 0, "precision": "32-true"}
+    options |= {"lora_r": 2, "compile": False, "cuda_graphs": False}
+    runs, answers = {}, {}
+    for device in ("cpu", "cuda"):
+        runs[device] = litlora.finetune_lora(folder, accelerator=device, out_dir=tmp_path / device, **options)
+        with litlora.load(runs["cpu"].adapter_dir, accelerator=device, precision="32-true") as llm:
+            answers[device] = llm.generate("river", max_new_tokens=3)
+    assert runs["cuda"].train_loss == pytest.approx(runs["cpu"].train_loss, rel=1e-3)
+    assert answers["cuda"] == answers["cpu"] and "in place of dequantise" not in "".join(capfd.readouterr())
 
 
 def test_a_merge_keeps_what_the_text_model_does_not_read(base, tmp_path):
     extras = {"mtp.fc.weight": torch.randn(3, 4).half(), "model.visual.clip": torch.tensor(2.5)}
+    extras |= {f"mtp.layers.0.mlp.experts.0.{name}_proj.weight": torch.randn(3, 4) for name in ("gate", "up", "down")}
     folder = rewritten(base("qwen3_5_moe"), tmp_path / "model", lambda tensors: (tensors | extras).items())
     (folder / "video_preprocessor_config.json").write_text("{}")
     adapter = write_random_adapter(folder, tmp_path / "adapter", head=False)

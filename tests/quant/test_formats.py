@@ -7,8 +7,6 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from litlora.checkpoint.quantised import read_scheme
-from litlora.checkpoint.tensors import list_tensors
 from litlora.ops.dequantise import dequantise
 from litlora.quant.format import pack_codes, scale_levels
 from litlora.quant.quantise import chosen_format, quantise
@@ -62,12 +60,10 @@ def test_fp8_equals_transformers_with_partial_blocks_too(scale_fmt, stored_as, t
 @pytest.mark.parametrize(
     ("piece", "shape"), [("weight_scale_inv", ()), ("weight_scale", (1,)), ("weight_scale", (41, 1))]
 )
-def test_fp8_with_one_scale_or_one_for_each_row_drops_the_scales_of_activations(piece, shape, tmp_path):
+def test_fp8_with_one_scale_or_one_for_each_row_equals_codes_times_scales(piece, shape, tmp_path):
     codes, scales = uneven_weight(41, 71).to(torch.float8_e4m3fn), torch.rand(shape).bfloat16()
-    tensors, config = {"weight": codes, piece: scales, "activation_scale": torch.ones(())}, {"quant_method": "fp8"}
+    tensors, config = {"weight": codes, piece: scales}, {"quant_method": "fp8"}
     assert torch.equal(in_uneven_pieces(saved_module(tmp_path, tensors, config)), codes.float() * scales.float())
-    scheme = read_scheme(tmp_path, {"quantization_config": config})
-    assert scheme.weights(list_tensors(tmp_path / "module.safetensors")).keys() == {"linear.weight"}
 
 
 def test_compressed_tensors_in_activation_order_take_each_inputs_own_group(tmp_path):

@@ -16,8 +16,8 @@ from litlora.quant.format import QuantFormat
 
 SCALE_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignored_layers")
-# For quantising activations and the KV cache, which we keep in the run's precision.
-_ACTIVATION_SCALES = re.compile(r".*\.(?:(?:input|output|activation|input_global|[kvq]|kv)_scale|input_zero_point)")
+# What a quantised checkpoint holds that we don't read. Activations and the KV cache stay in the run's precision.
+UNREAD_PIECES = re.compile(r".*\.(?:(?:input|output|activation|input_global|[kvq]|kv)_scale|\w+_zero_point)")
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,7 @@ class Scheme(ABC):
         modules = [name.removesuffix(suffix) for suffix in suffixes for name in tensors if name.endswith(suffix)]
         found = [self.read(Module(name, tensors)) for name in modules]
         used = {piece.name for weight in found for piece in weight.pieces.values()}
-        rest = {name: t for name, t in tensors.items() if name not in used and not _ACTIVATION_SCALES.fullmatch(name)}
-        return rest | {weight.name: weight for weight in found}
+        return {name: t for name, t in tensors.items() if name not in used} | {w.name: w for w in found}
 
     def choice(self, keys: tuple[str, ...], allowed: tuple[object, ...]) -> object:
         """The value of the first of `keys` that is set. The first of `allowed` is the default."""
