@@ -17,8 +17,8 @@ from litlora.runs.folder import ADAPTER_FILES, FINAL, RECIPE_FILE, SUMMARY_FILE
 
 Kind = Literal["adapter", "merged", "gguf", "full"]
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
-_PUBLIC_TEXTS = ("method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style", "response_marker")
-_PUBLIC_TEXTS += ("system_prompt", "prompt_template", "labels")  # The adapter can't be asked properly without them.
+_PUBLIC_TEXTS = {"method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style", "response_marker"}
+_PUBLIC_TEXTS |= {"system_prompt", "prompt_template", "labels"}  # The adapter can't be asked properly without them.
 _SHOWN = re.compile(
     r"lora_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
