@@ -31,7 +31,7 @@ class Family:
     other_weights: Callable[[GPTConfig], Mapping[str, str]] = lambda config: {}  # Those that depend on the config
     # How a name begins in the file -> in Transformers. With a leading dot, a piece from within the name
     loaded_as: Mapping[str, str] = field(default_factory=dict)
-    unloaded: tuple[str, ...] = ()  # The modules of a multimodal model that text does not use
+    unloaded: tuple[str, ...] = ()  # The modules that we never run, such as a vision tower
     optional_prefix: str = ""  # Of every name but the head's. Some files leave it out
     transposed: bool = False  # The blocks' linear weights are stored as (in, out)
     experts_transposed: bool = False  # Transformers holds the stacked experts as (experts, in, out)

@@ -1,4 +1,4 @@
-"""Qwen4: Qwen3.5 with several residual streams.
+"""Qwen4: Qwen3.5 with several residual streams, and beside experts with hashed n-gram embeddings.
 
 Its indexer, which picks each query's keys, keeps all of them in a text of up to about `indexer_budget` tokens. It is
 left out, and texts end there.
@@ -11,6 +11,7 @@ from litlora.families.family import Family
 from litlora.families.qwen_hybrid import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT, TOWERS, hybrid_config, shared_expert
 from litlora.families.qwen_moe import qwen_experts
 from litlora.families.settings import FULL, Settings, Unsupported, rope_config
+from litlora.model.config import NGramsConfig
 
 
 def _config(settings: Settings) -> dict[str, Any]:
@@ -34,9 +35,28 @@ def _config(settings: Settings) -> dict[str, Any]:
 
 
 def _with_experts(settings: Settings) -> dict[str, Any]:
-    if settings.get("ple_layer_ids"):
-        raise Unsupported("ple_layer_ids (hashed n-gram embeddings)")
-    return _config(settings) | {"experts": qwen_experts(settings, stacked=True, **shared_expert(settings))}
+    experts = qwen_experts(settings, stacked=True, **shared_expert(settings))
+    return _config(settings) | {"experts": experts, "ngrams": _ngrams(settings)}
+
+
+def _ngrams(settings: Settings) -> tuple[NGramsConfig | None, ...] | None:
+    chosen, numbers = settings.get("ple_layer_ids"), range(1, settings["num_hidden_layers"] + 1)
+    if not chosen:
+        return None
+    end = settings["eos_token_id"]
+    if not set(chosen) <= set(numbers) or end is None:
+        raise ValueError(f"ple_layer_ids {chosen} with eos_token_id {end}")
+    ngrams = NGramsConfig(
+        width=settings.get("ple_embed_dim") or settings["hidden_size"],
+        longest=settings["ngram_size"],
+        heads=(settings["ngram_size"] - 1) * settings["heads_per_ngram"],
+        least_rows=settings["ngram_vocab_size_base"],
+        rows_multiple=settings["make_ngram_vocab_size_divisible_by"],
+        seed=settings["seed"],
+        end_token=end[0] if isinstance(end, list) else end,
+        taps=settings["ple_conv_kernel_size"],
+    )
+    return tuple(ngrams if number in chosen else None for number in numbers)
 
 
 def _streams(norm: str, branch: str, module: str) -> dict[str, str]:
@@ -48,6 +68,7 @@ def _streams(norm: str, branch: str, module: str) -> dict[str, str]:
     }
 
 
+_UNLOADED = ("indexer", "mtp")
 _STREAMS = {
     **_streams("attention_norm", "mixer", "model.layers.{}.attn_hyper_connection"),
     **_streams("mlp_norm", "mlp", "model.layers.{}.mlp_hyper_connection"),
@@ -63,15 +84,39 @@ QWEN4_TEXT = Family(
         "hc_lowrank": 320,
     },
     config=_config,
+    unloaded=_UNLOADED,
     weights={**QWEN3_5_TEXT.weights, **_STREAMS},
 )
 QWEN4 = QWEN4_TEXT.in_wrapper("qwen4", TOWERS)
 
 QWEN4_MOE_TEXT = Family(
     model_type="qwen4_moe_text",
-    defaults={**QWEN4_TEXT.defaults, "num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True},
+    defaults={
+        **QWEN4_TEXT.defaults,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "norm_topk_prob": True,
+        "eos_token_id": None,
+        "ngram_size": 3,
+        "heads_per_ngram": 8,
+        "ngram_vocab_size_base": 20000000,
+        "make_ngram_vocab_size_divisible_by": 128,
+        "seed": 1234,
+        "ple_conv_kernel_size": 4,
+    },
     config=_with_experts,
-    weights={**QWEN3_5_MOE_TEXT.weights, **_STREAMS},
+    unloaded=_UNLOADED,
+    weights={
+        **QWEN3_5_MOE_TEXT.weights,
+        **_STREAMS,
+        "ngram_table": "model.layers.{1}.ple.ple_embedding.ngram_embedding",  # It lies outside our blocks.
+        "ngram_key": "model.layers.{}.ple.key_proj",
+        "ngram_value": "model.layers.{}.ple.value_proj",
+        "ngram_query_norm": "model.layers.{}.ple.norm_query",
+        "ngram_key_norm": "model.layers.{}.ple.norm_key",
+        "ngram_norm": "model.layers.{}.ple.norm_conv",
+        "ngram_convolution": "model.layers.{}.ple.conv1d",
+    },
 )
 QWEN4_MOE = QWEN4_MOE_TEXT.in_wrapper("qwen4_moe", TOWERS)
 

@@ -33,7 +33,6 @@ class Block(MLP, ABC):
     # What a new model's bare parameters start at, where that is not random
     INITIAL_MEANS: ClassVar[dict[str, float]] = {"layer_scale": 1.0, "router_scale": 1.0, "expert_scales": 1.0}
     cache_bytes_per_token = 0
-    cache_bytes_per_sequence = 0
 
     def __init__(self, config: GPTConfig, index: int, lora: LoRAConfig, dtypes: Dtypes) -> None:
         super().__init__()
@@ -65,7 +64,7 @@ class Block(MLP, ABC):
     ) -> Tensor | tuple[Tensor, ...]:
         """The new residual stream, followed by the tensors of `writes` if there are any."""
         if cache is not None and cache.decoding:
-            projected = self._project_decoding(read_residual(self.attention_norm, x, None), cos, sin, cache)
+            projected = self._before_decoding(x, cos, sin, cache)
         else:
             projected = self.before_attention(x, cos, sin, batch.dropout_keys)
         mixed, passed, written = self.mix(projected, carried, batch, cache)
@@ -108,7 +107,11 @@ class Block(MLP, ABC):
 
     @abstractmethod
     def _add_mixer(self, config: GPTConfig, index: int, lora: LoRAConfig, dtypes: Dtypes) -> None:
-        """Make its layers, in the order of their use, and set the size of its cache."""
+        """Make its layers, in the order of their use."""
+
+    @property
+    def cache_bytes_per_sequence(self) -> int:
+        return 0
 
     @abstractmethod
     def new_cache(self, layout: CacheLayout) -> Cache | None: ...
@@ -119,8 +122,9 @@ class Block(MLP, ABC):
     ) -> tuple[Tensor, ...]:
         """From the normed input to what `_mix` reads, token by token."""
 
-    def _project_decoding(self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cache: Any) -> tuple[Tensor, ...]:
-        return self._project(x, cos, sin, None)
+    def _before_decoding(self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cache: Any) -> tuple[Tensor, ...]:
+        """The first half for one new token in each slot. The class's own method is never the compiled one."""
+        return type(self).before_attention(self, x, cos, sin, None)
 
     @abstractmethod
     def _mix(self, inputs: list[Tensor], batch: Batch, cache: Any) -> Mixed:

@@ -97,13 +97,35 @@ class ExpertsConfig:
 
 
 @dataclass(frozen=True)
+class NGramsConfig:
+    """Hashed embeddings of the n-grams that end at a token, from 2 to `longest` tokens long."""
+
+    width: int  # Of all heads' rows side by side
+    longest: int
+    heads: int  # As many for each length
+    least_rows: int  # Of a head
+    rows_multiple: int  # A block's table is padded to it
+    seed: int  # Of the hashes
+    end_token: int
+    taps: int  # Of the convolution
+
+    def __post_init__(self) -> None:
+        _require_sizes(heads=self.heads, rows_multiple=self.rows_multiple, taps=self.taps)
+        if self.longest < 2 or self.width % self.heads or not 1 <= self.least_rows < 2**32:
+            raise ValueError(f"n-grams of {self.longest} in {self.heads} heads of {self.least_rows} rows")
+
+
+@dataclass(frozen=True)
 class BlockConfig:
     mixer: MixerConfig
     mlp_width: int
     experts: ExpertsConfig | None = None  # In place of the MLP
+    ngrams: NGramsConfig | None = None  # Added to the block's input
 
     def __post_init__(self) -> None:
         _require_sizes(mlp_width=self.mlp_width)
+        if self.ngrams and not isinstance(self.mixer, DeltaNetConfig):
+            raise ValueError("n-gram embeddings in a block without Gated DeltaNet")
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from litlora.model.block import Block
 from litlora.model.cache import Cache, CacheLayout, KVCache
 from litlora.model.config import AttentionConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.head import Head
-from litlora.model.layer_inputs import LayerInputs, layer_input_name
+from litlora.model.layer_inputs import LayerInputs
 from litlora.model.layers import Embedding, Norm, look_up, rounded
 from litlora.model.lora import LoRALinear
 from litlora.model.mixers import new_block
 from litlora.model.mixers.attention import AttentionBlock
+from litlora.model.mixers.ngrams import NGramInputs
 from litlora.model.rope import RotaryAngles
 from litlora.model.streams import Streams, read_residual
 
@@ -35,7 +36,11 @@ class GPT(nn.Module):
         self.embedding = None if config.tied_head else Embedding(config.vocab_size, config.width, dtypes.weights)
         self._embedding_scale = rounded(config.embedding_scale, dtypes.residual)
         self.positions = Embedding(config.context, config.width, dtypes.weights) if config.learned_positions else None
-        self.layer_inputs = LayerInputs(config, lora, dtypes) if config.layer_input_width else None
+        self.layer_inputs: LayerInputs | NGramInputs | None = None
+        if ngrams := next((block.ngrams for block in config.blocks if block.ngrams), None):
+            self.layer_inputs = NGramInputs(config, ngrams, dtypes)
+        elif config.layer_input_width:
+            self.layer_inputs = LayerInputs(config, lora, dtypes)
         tables = dict.fromkeys((mixer.rope, mixer.head_size) for mixer in config.attentions)
         self.angles = nn.ModuleList(RotaryAngles(rope, size) for rope, size in tables if rope is not None)
         blocks = [new_block(config, index, lora.of_block(index), dtypes) for index in range(config.layers)]
@@ -66,13 +71,14 @@ class GPT(nn.Module):
 
         While the head's weight trains, the log-probabilities come summed: see `Head`.
         """
-        return self.finish(self.run_blocks(self.embed(batch), batch, range(len(self.blocks)), caches), batch)
+        return self.finish(self.run_blocks(self.embed(batch, caches), batch, range(len(self.blocks)), caches), batch)
 
-    def embed(self, batch: Batch) -> Carry:
+    def embed(self, batch: Batch, caches: Sequence[Cache | None] | None = None) -> Carry:
         x, streams = self._embed(batch), self.config.streams
-        layer_inputs = () if self.layer_inputs is None else self.layer_inputs(batch.tokens, x, batch.dropout_keys)
         carry = {"residual": x if streams == 1 else x.repeat(1, streams)}
-        return carry | {layer_input_name(index): tensor for index, tensor in enumerate(layer_inputs)}
+        return (
+            carry if self.layer_inputs is None else carry | self.layer_inputs(batch, x, caches[-1] if caches else None)
+        )
 
     def run_blocks(
         self, carry: Carry, batch: Batch, indices: Iterable[int], caches: Sequence[Cache | None] | None = None
@@ -151,7 +157,9 @@ class GPT(nn.Module):
         return next((cast(RotaryAngles, t) for t in self.angles if (t.rope, t.head_size) == wanted), None)
 
     def new_caches(self, layout: CacheLayout) -> list[Cache | None]:
-        return [self.block(index).new_cache(layout) for index in range(len(self.blocks))]
+        """One for each block, then one for the layer inputs if there are any."""
+        caches = [self.block(index).new_cache(layout) for index in range(len(self.blocks))]
+        return caches if self.layer_inputs is None else [*caches, self.layer_inputs.new_cache(layout)]
 
     def adapted_layers(self) -> dict[str, LoRALinear]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, LoRALinear) and layer.adapted}

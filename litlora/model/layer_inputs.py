@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from litlora.batch import Batch
+from litlora.model.cache import CacheLayout
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.layers import Embedding, Norm, rounded, small_linear
 from litlora.ops.activation import ACTIVATIONS
@@ -22,13 +24,16 @@ class LayerInputs(nn.Module):
         self.projection = small_linear(config.width, {"layer_inputs_projection": columns}, lora, dtypes)
         self.layer_inputs_norm = Norm(self._width, config, dtypes)
 
-    def forward(self, tokens: Tensor, embedded: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, ...]:
-        """(T,), (T, D) -> (T, width) for each block"""
-        projected = self.projection(embedded.to(self._dtype), dropout_keys) * embedded.shape[1] ** -0.5
-        looked_up = self.layer_embedding(tokens, self._padding).to(self._dtype) * self._table_scale
+    def new_cache(self, layout: CacheLayout) -> None:
+        """They depend on no earlier token."""
+
+    def forward(self, batch: Batch, embedded: Tensor, cache: None) -> dict[str, Tensor]:  # Each (T, width)
+        projected = self.projection(embedded.to(self._dtype), batch.dropout_keys) * embedded.shape[1] ** -0.5
+        looked_up = self.layer_embedding(batch.tokens, self._padding).to(self._dtype) * self._table_scale
         projected, looked_up = (x.unflatten(1, (-1, self._width)) for x in (projected, looked_up))
         # Block by block in memory, so that compiled code sees the same strides in all of them.
-        return ((self.layer_inputs_norm(projected) + looked_up) * 0.5**0.5).transpose(0, 1).contiguous().unbind()
+        by_block = ((self.layer_inputs_norm(projected) + looked_up) * 0.5**0.5).transpose(0, 1).contiguous()
+        return {layer_input_name(index): tensor for index, tensor in enumerate(by_block.unbind())}
 
 
 class LayerInputBranch(nn.Module):

@@ -31,8 +31,9 @@ def rounded(scale: float, dtype: torch.dtype) -> float:
 
 
 class Embedding(nn.Module):
-    def __init__(self, rows: int, width: int, dtype: torch.dtype) -> None:
+    def __init__(self, rows: int, width: int, dtype: torch.dtype, parts: dict[str, int] | None = None) -> None:
         super().__init__()
+        self.parts = parts or {"": rows}  # The rows of each stored table that it stacks
         self.weight = frozen(rows, width, dtype=dtype)
 
     def forward(self, index: Tensor, padding: int | None = None) -> Tensor:

@@ -7,7 +7,9 @@ from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.layers import Norm, small_linear
 
 
-class _NormOfEach(Norm):
+class NormOfEach(Norm):
+    """Norms each stream by itself."""
+
     def __init__(self, config: GPTConfig, dtypes: Dtypes) -> None:
         super().__init__(config.residual_width, config, dtypes, kind="offset_rms")
         self._width = config.width
@@ -23,7 +25,7 @@ class Streams(nn.Module):
     def __init__(self, branch: str, config: GPTConfig, lora: LoRAConfig, dtypes: Dtypes, adds: bool = True) -> None:
         super().__init__()
         self._count, width, rank = config.streams, config.residual_width, config.stream_rank
-        self.norm = _NormOfEach(config, dtypes)
+        self.norm = NormOfEach(config, dtypes)
         self.down = small_linear(width, {f"{branch}_streams_down": rank}, lora, dtypes)
         self.up = small_linear(rank, {f"{branch}_streams_up": width}, lora, dtypes)
         if adds:

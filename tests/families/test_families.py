@@ -48,7 +48,7 @@ def pipelined_outcome(model, stage, ranks):
     batch = packed(model)[0]
     stage.connect(batch)
     pipeline = Pipeline(stage, lambda forward, batch: (-forward(batch).sum()).backward(), contextlib.nullcontext)
-    pipeline.run([batch], lambda index: None, contextlib.nullcontext())
+    pipeline.run([len(batch.tokens)], lambda index: batch, contextlib.nullcontext())
     first, last = ranks.gather({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
     return model(batch), first | last
 

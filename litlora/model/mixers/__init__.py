@@ -5,6 +5,7 @@ from litlora.model.config import AttentionConfig, ConvolutionConfig, DeltaNetCon
 from litlora.model.mixers.attention import AttentionBlock
 from litlora.model.mixers.convolution import ConvolutionBlock
 from litlora.model.mixers.delta_net import DeltaNetBlock
+from litlora.model.mixers.ngrams import NGramBlock
 
 _BLOCKS: dict[type, type[Block]] = {
     AttentionConfig: AttentionBlock,
@@ -14,4 +15,5 @@ _BLOCKS: dict[type, type[Block]] = {
 
 
 def new_block(config: GPTConfig, index: int, lora: LoRAConfig, dtypes: Dtypes) -> Block:
-    return _BLOCKS[type(config.blocks[index].mixer)](config, index, lora, dtypes)
+    block = config.blocks[index]
+    return (NGramBlock if block.ngrams else _BLOCKS[type(block.mixer)])(config, index, lora, dtypes)

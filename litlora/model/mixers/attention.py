@@ -12,6 +12,7 @@ from litlora.model.config import AttentionConfig, Dtypes, GPTConfig, LoRAConfig,
 from litlora.model.layers import Norm, small_linear
 from litlora.model.lora import FusedLinear, LoRALinear, frozen
 from litlora.model.rope import Rotation, query_growth
+from litlora.model.streams import read_residual
 from litlora.ops.attention import attention
 
 
@@ -91,10 +92,8 @@ class AttentionBlock(Block):
         # As a view, one of them would keep all that the matmul made alive until the backward pass.
         return tuple(part.contiguous() for part in gates + heads)
 
-    def _project_decoding(
-        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cache: KVCache
-    ) -> tuple[Tensor, ...]:
-        gates, (q, k, v) = self._gates_and_heads(x, None)
+    def _before_decoding(self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cache: KVCache) -> tuple[Tensor, ...]:
+        gates, (q, k, v) = self._gates_and_heads(read_residual(self.attention_norm, x, None), None)
         return *gates, *cache.append(q, k, v, cos, sin)
 
     def _gates_and_heads(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,5 +1,6 @@
 """Gated DeltaNet. Its cache holds a state for each head, and examples fork from their shared prefix's state."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -8,18 +9,18 @@ from torch import Tensor
 
 from litlora.batch import Batch
 from litlora.model.block import Block, Mixed
-from litlora.model.cache import CacheLayout, StateCache
+from litlora.model.cache import StateCache
 from litlora.model.config import DeltaNetConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.layers import Norm, small_linear
 from litlora.model.lora import FusedLinear, LoRALinear, frozen
-from litlora.model.mixers.convolution import Convolution
+from litlora.model.mixers.recurrent import Convolution, RecurrentBlock
 from litlora.ops.scan import gated_delta_rule, gated_delta_step
 
 # The LoRA option that chooses each projection. The two rates are tiny, and some servers drop adapters on them.
 _OPTIONS = {"delta_query": "query", "delta_key": "key", "delta_value": "value", "delta_gate": "value"}
 
 
-class DeltaNetBlock(Block):
+class DeltaNetBlock(RecurrentBlock):
     INITIAL_MEANS: ClassVar[dict[str, float]] = Block.INITIAL_MEANS | {"decay_bias": 1.0}
 
     def _add_mixer(self, config: GPTConfig, index: int, lora: LoRAConfig, dtypes: Dtypes) -> None:
@@ -42,11 +43,7 @@ class DeltaNetBlock(Block):
         self.convolution = Convolution(sum(self._rows), mixer.taps, dtypes, silu=True)
         self.delta_norm = Norm(mixer.value_size, config, dtypes, kind="rms")
         self.delta_out = LoRALinear(values, {"delta_out": width}, False, lora, dtypes)
-        self._states = self.convolution.tail, ((heads, mixer.key_size, mixer.value_size), torch.float32)
-        self.cache_bytes_per_sequence = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self._states)
-
-    def new_cache(self, layout: CacheLayout) -> StateCache:
-        return StateCache(layout, *self._states)
+        self._states = [self.convolution.tail, ((heads, mixer.key_size, mixer.value_size), torch.float32)]
 
     def _project(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
@@ -62,19 +59,16 @@ class DeltaNetBlock(Block):
         log_decay = -self.log_decay_rate.float().exp() * F.softplus(decay.float() + self.decay_bias)
         return qkv, log_decay, beta.sigmoid(), gate
 
-    def _mix(self, inputs: list[Tensor], batch: Batch, cache: StateCache | None) -> Mixed:
-        (qkv, log_decay, beta, gate), mixer = inputs, self._mixer
-        tails, states = (None, None) if cache is None else cache.read(qkv.device)
-        decoding = cache is not None and cache.decoding
-        parts = self.convolution(qkv, batch, tails, decoding).split(self._rows, 1)
+    def _continue(
+        self, inputs: Sequence[Tensor], batch: Batch, states: Sequence[Tensor | None], cache: StateCache | None
+    ) -> Mixed:
+        (qkv, log_decay, beta, gate), (tails, state), mixer = inputs, states, self._mixer
+        parts = self.convolution(qkv, batch, tails, cache).split(self._rows, 1)
         heads = mixer.key_heads, mixer.key_heads, mixer.value_heads
         q, k, v = (part.unflatten(1, (count, -1)) for part, count in zip(parts, heads, strict=True))
-        if states is not None and decoding:
-            return Mixed(gated_delta_step(q, k, v, log_decay, beta, states), (gate,))
-        y = gated_delta_rule(q, k, v, log_decay, beta, batch, states)
-        if cache is not None and tails is not None and states is not None:
-            cache.write(tails, states)
-        return Mixed(y, (gate,))
+        if state is not None and cache is not None and cache.decoding:
+            return Mixed(gated_delta_step(q, k, v, log_decay, beta, state), (gate,))
+        return Mixed(gated_delta_rule(q, k, v, log_decay, beta, batch, state), (gate,))
 
     def _output(self, mixed: Tensor, dropout_keys: Tensor | None, *gates: Tensor) -> Tensor:
         gate = F.silu(gates[0]) if self._mixer.gate == "silu" else gates[0].sigmoid()
