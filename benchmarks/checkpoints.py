@@ -15,9 +15,9 @@ from torch import Tensor
 
 from benchmarks.model_shapes import config_of
 from litlora.adapters.peft import write_adapter
-from litlora.checkpoint.folder import Checkpoint
+from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
 from litlora.checkpoint.storage import packable_layers
-from litlora.checkpoint.write import LazyTensor, write_shards
+from litlora.checkpoint.write import LazyTensor, with_stacked_experts, write_shards
 from litlora.files import read_json, write_json
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.options.run import FinetuneOptions
@@ -89,7 +89,9 @@ def _write_all_but_weights(config: dict[str, Any], folder: Path) -> dict[str, tu
     write_json(folder / "tokenizer_config.json", settings | {"pad_token": "<pad>"})
     checkpoint = Checkpoint.open(str(folder))
     stored = checkpoint.stored_shapes(checkpoint.empty_model(LoRAConfig(), Dtypes()))
-    return {name: shape for _, parts in stored for name, shape in parts.items()}
+    tensors = [LazyTensor(name, shape, torch.bfloat16, list) for _, parts in stored for name, shape in parts.items()]
+    unwritten = WeightedCheckpoint(checkpoint.source, checkpoint.model_type, checkpoint.config, None, {})
+    return {tensor.name: tensor.shape for tensor in with_stacked_experts(tensors, unwritten)}
 
 
 def _words(codes: Tensor, order: tuple[int, ...] = tuple(range(8))) -> Tensor:  # (n, 8 m) -> (n, m)

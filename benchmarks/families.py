@@ -126,7 +126,7 @@ def families(parser: argparse.ArgumentParser) -> None:
     on_cpu = machine.device == "cpu"
     parser.add_argument("--kinds", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rows", type=int, default=60 if on_cpu else 1200, help="Trained on in each run.")
-    batches = ["1x8", "2x1", "12x1"] if on_cpu else ["2x1", "12x1", "12x2"]
+    batches = ["1x4", "2x1", "12x1"] if on_cpu else ["2x1", "12x1", "12x2"]
     parser.add_argument("--batches", nargs="+", default=batches, help="Each is rows x micro-batches, such as 12x2.")
     arguments = _parsed(parser)
     lines = [f"{machine}, compile {arguments.compile}.\n", header("Kind", *_COLUMNS)]
