@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -66,11 +67,15 @@ MODELS: dict[str, dict[str, tuple[tuple[int, ...], dict[str, Any]]]] = {
         "gpu": ((201088, 2880, 2880, 4, 64), _GPT_OSS | {"num_key_value_heads": 8}),
     },
 }
-# Where PEFT needs other names than a Llama's for the layers that we adapt
-_TARGETS = {
+# Where PEFT needs other names than a Llama's for the layers that we adapt. Transformers has no SDPA for gpt-oss.
+_PEER_SETTINGS = {
     "parallel": {"targets": ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]},
     "hybrid": {"targets": [*TARGETS, "in_proj_qkv", "in_proj_z", "out_proj"]},
-    "gpt-oss": {"targets": TARGETS[:4], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    "gpt-oss": {
+        "targets": TARGETS[:4],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+        "attention": "eager",
+    },
 }
 _WORDS = ("the", "river", "runs", "north", "past", "a", "stone", "and", "old", "mill")  # One token each for GPT-2
 _COLUMNS = (
@@ -106,8 +111,10 @@ def _rows_of_kind(kind: str, shared: dict[str, object], arguments: argparse.Name
     options = shared | {"checkpoint_dir": model, "data.path": data}
     for size, accumulation in (map(int, batch.split("x")) for batch in arguments.batches):
         case = _batched(options, size, accumulation, max(5, arguments.rows // (size * accumulation)), scratch)
-        case.job.update(_TARGETS.get(kind, {}))
-        yield row(kind, *_compared(case, f"accumulation {accumulation}"))
+        case.job.update(_PEER_SETTINGS.get(kind, {}))
+        line = row(kind, *_compared(case, f"accumulation {accumulation}"))
+        print(line, file=sys.stderr)  # In case a later run fails
+        yield line
 
 
 def _parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:

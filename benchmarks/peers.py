@@ -100,6 +100,7 @@ def run_trl(job: Job, clock: Clock, accumulation: int, attention: str = "sdpa", 
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    attention = job.get("attention", attention)
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["dtype"], attn_implementation=attention)
     targets = {"target_modules": job.get("targets", TARGETS), "target_parameters": job.get("target_parameters")}
     adapters = LoraConfig(r=job["rank"], lora_alpha=job["rank"], task_type="CAUSAL_LM", **targets)
