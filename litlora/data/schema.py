@@ -170,7 +170,7 @@ class Recognizer:
         else:
             response = fields.one(RESPONSE - letters, "response_field") or fields.one(CHOSEN, "response_field")
         # Beside token ids, labels are ids too. Beside a role or a conversation, they mask or judge it.
-        is_labelled = response is None and not fields.among(_names("inputids") | ROLE | MESSAGES | LAST_RESORT_MESSAGES)
+        is_labelled = response is None and not fields.among(_names("inputids role") | MESSAGES | LAST_RESORT_MESSAGES)
         if is_labelled:
             response = fields.one(LABELS, "response_field")
         if response is None:
@@ -186,7 +186,8 @@ class Recognizer:
             return self._conversation(fields, messages, response) if messages else None
         if isinstance(self.options.prompt_field, str) or not named:
             prompt += fields.among(INPUT) + fields.among(CONTEXT)
-        material = () if named else tuple(fields.among(MATERIAL | letters))
+        unread = MATERIAL | letters | (LABELLED if is_labelled else frozenset())
+        material = () if named else tuple(fields.among(unread))
         extras: dict[str, Any] = {part: fields.extra(part) for part in EXTRAS}
         masks = tuple(name for name in fields.masks if name not in fields.among(LABELS))  # Those are classes here.
         extras |= {"verdicts": tuple(fields.among(VERDICT)), "masks": masks}

@@ -55,6 +55,12 @@ def test_a_verdict_without_its_answer_is_no_class(tokenizer):
     assert trained(tokenizer, [{"prompt": "Q", "label": True}, whole, whole]) == ["R<end>"] * 2
 
 
+def test_other_columns_never_take_the_texts_place(tokenizer):
+    assert trained(tokenizer, [{"from": "ann", "source": "mail", "text": "Hi", "label": "ham"}]) == ["ham<end>"]
+    with pytest.raises(DataError, match="may depend on"):
+        prepared(tokenizer, [{"user": "ann", "sentence": "Hi", "label": "ham"}])
+
+
 def test_another_class_column_is_pointed_out(tokenizer):
     rows = labelled("a", "b", "a", "b", label="topic")
     assert "--data.response_field topic" in " ".join(prepared(tokenizer, rows).notes)
