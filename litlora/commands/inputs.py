@@ -68,10 +68,10 @@ def open_model(options: FinetuneOptions) -> Checkpoint:
         )
     if (options.lora_layers or 0) > config.layers:
         raise OptionError(f"lora_layers is {options.lora_layers}, but the model has {config.layers} layers. Lower it.")
-    if config.learned_positions and (options.train.max_seq_length or 0) > config.context:
+    if config.context_limit and (options.train.max_seq_length or 0) > config.context:
         raise OptionError(
-            f"train.max_seq_length is {options.train.max_seq_length}, but {checkpoint.source.name} has learned only "
-            f"{config.context} positions. Lower it, or leave it unset."
+            f"train.max_seq_length is {options.train.max_seq_length}, but {checkpoint.source.name} "
+            f"{config.context_limit}. Lower it, or leave it unset."
         )
     checkpoint = with_initial_changes(options, checkpoint)
     require_initial_fit(options, checkpoint)
