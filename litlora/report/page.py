@@ -31,7 +31,7 @@ _PLAN_LABELS = {
     "cuda_graphs": "CUDA graphs",
     "micro_batch_tokens": "Most tokens in a micro-batch",
 }
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("litlora.report", ""),
     autoescape=True,
     trim_blocks=True,
@@ -66,7 +66,7 @@ class Page:
 def render_page(summary: Summary, page: Page) -> str:
     rates = Series("learning rate", range(1, len(page.learning_rates) + 1), page.learning_rates)
     speeds = Series("speed", rates.xs, page.speeds)
-    return _TEMPLATES.get_template("page.html.jinja").render(
+    return TEMPLATES.get_template("page.html.jinja").render(
         summary=summary,
         page=page,
         figures=_figures(summary),
@@ -87,7 +87,7 @@ def render_progress(bars: Mapping[str, tuple[int, int, str]], status: str) -> st
 
 
 def _part(macro: str, *arguments: object) -> str:
-    return str(getattr(_TEMPLATES.get_template("parts.html.jinja").module, macro)(*arguments))
+    return str(getattr(TEMPLATES.get_template("parts.html.jinja").module, macro)(*arguments))
 
 
 def _figures(summary: Summary) -> dict[str, str]:

@@ -29,6 +29,7 @@ SUMMARY_FILE, REPORT_FILE = "summary.json", "report.html"
 ROW_FILES = {"path": "data.jsonl", "val_path": "val_data.jsonl"}  # Rows that came from Python, by `data.*` option
 LOGS = "logs"
 RECORD_FILE, SAMPLES_FILE, LOCK_FILE = f"{LOGS}/run.json", f"{LOGS}/samples.json", f"{LOGS}/.lock"
+SWEEP_FILE, SWEEP_REPORT_FILE = f"{LOGS}/sweep.json", "sweep.html"
 
 # Inside `final/` and each checkpoint
 RECIPE_FILE = "hyperparameters.yaml"
@@ -105,6 +106,10 @@ def saved_steps(run_folder: Path) -> list[int]:
 
 def numbered_folder(out_dir: Path, number: int) -> Path:
     return out_dir / f"run-{number}"
+
+
+def trial_folder(sweep_folder: Path, index: int) -> Path:
+    return sweep_folder / LOGS / f"trial-{index + 1}"
 
 
 def export_folder(adapter: Path, kind: str) -> Path:

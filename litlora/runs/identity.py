@@ -90,7 +90,7 @@ class Identity:
         if self.options["precision"] is None:  # Unset, it is whatever the run began with.
             before["precision"] = None
         before |= {name: self.options[name] for name in self.chosen if name in saved.chosen}
-        changed = _changes(before, self.options, self.options.keys())
+        changed = _changes(before, self.options, [*self.options, "grid"])  # Only a sweep has a grid.
         found = [text for name, text in changed.items() if not _within(name, _MAY_CHANGE | _SEEN_IN_THE_TOKENS)]
         keys = sorted(saved.config.keys() | self.config.keys())
         found += [f"the model's {text}" for text in _changes(saved.config, self.config, keys).values()]
