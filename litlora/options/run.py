@@ -126,7 +126,7 @@ class OptimizerOptions:
     name: OptimizerName | None = None
     """`spectral` trains adapters in fewer steps, at rates about 30 times AdamW's. Default: `spectral`, but `adamw` if
     `optimizer.lr` is a number, and for full fine-tuning."""
-    lr: float | Literal["auto"] = 2e-4
+    lr: float | Literal["auto"] = "auto"
     """The peak learning rate. `auto` derives it from the frozen weights' scale, the LoRA rank and the run's length. For
     `finetune_full` it is 2e-5, or 3e-4 from random weights. With no name and no rate, any other `optimizer.*` option or
     a `train.min_lr` means AdamW at 2e-4."""

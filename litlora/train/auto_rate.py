@@ -10,7 +10,7 @@ from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.checkpoint.storage import Weight, packable_layers
 from litlora.data.batches import count_steps
 from litlora.data.examples import Examples
-from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.options.run import FinetuneOptions, method_defaults
 
 _SAMPLED_WEIGHTS, _SAMPLED_ROWS = 64, 64
@@ -30,7 +30,7 @@ def _auto_rate(options: FinetuneOptions, checkpoint: WeightedCheckpoint, train: 
     steps = count_steps(train, options.train)
     epochs = steps / math.ceil(train.epoch_rows / options.train.global_batch_size)
     # An objective other than supervised training multiplies its own factor in here.
-    rate = weight_scale(checkpoint) * relative_rate(options.lora_r, steps, epochs)
+    rate = weight_scale(checkpoint) * relative_rate(checkpoint.config, options.lora_r, steps, epochs)
     if options.optimizer_name == "adamw":  # Unlike the spectral optimizer's, its steps grow with the adapter's scale.
         scale = LoRAConfig(
             rank=options.lora_r, alpha=options.lora_alpha or options.lora_r, rank_stabilised=options.lora_rslora
@@ -39,14 +39,14 @@ def _auto_rate(options: FinetuneOptions, checkpoint: WeightedCheckpoint, train: 
     return float(f"{rate:.2g}")  # So that the rate that is printed is the rate that is used
 
 
-def relative_rate(rank: int, steps: int, epochs: float) -> float:
+def relative_rate(config: GPTConfig, rank: int, steps: int, epochs: float) -> float:
     """The spectral optimizer's peak rate, as a multiple of `weight_scale`."""
-    return 0.7 * (max(steps, 16) / 16) ** -0.3 / max(epochs, 1) ** 0.5
+    return 0.15 * math.sqrt(config.width / config.layers) * (max(steps, 16) / 16) ** -0.3 / max(epochs, 1) ** 0.5
 
 
 def adamw_per_spectral(width: int) -> float:
     """The rate at which AdamW does best, for each unit of the spectral optimizer's."""
-    return 0.8 / math.sqrt(width)
+    return 0.75 / math.sqrt(width)
 
 
 def weight_scale(checkpoint: WeightedCheckpoint) -> float:

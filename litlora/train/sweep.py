@@ -54,16 +54,19 @@ class _Sweep:
 
     def __init__(self, candidates: Sequence[Candidate], job: Job, ranks: Ranks, report: Report) -> None:
         self._job, self._ranks, self._report = job, ranks, report
-        self._options = ranks.gather([candidate.options for candidate in candidates])[0]
         trials, precision = [Trial(candidate.settings) for candidate in candidates], job.options.precision
         if ranks.index == 0 and (job.out_dir / SWEEP_FILE).exists():
             trials = read_trials(job.out_dir)
             states = (newest_state(trial_folder(job.out_dir, index))[0] for index in range(len(trials)))
             precision = next((state.identity.options["precision"] for state in states if state), precision)
-        self._trials, precision = ranks.gather((trials, precision))[0]
+        self._trials, precision, candidates = ranks.gather((trials, precision, candidates))[0]
+        self._options = [  # A resumed sweep keeps the rates that it began with.
+            replace(options, optimizer=replace(options.optimizer, lr=trial.settings["optimizer.lr"]))
+            for (_, options), trial in zip(candidates, self._trials, strict=True)
+        ]
         # One plan serves all trials, so it is made for the one that needs the most memory.
         largest = replace(max(self._options, key=_demands), precision=precision)
-        self._model = LoadedModel.of(set_up(replace(job, options=largest), ranks, report))
+        self._model = LoadedModel(set_up(replace(job, options=largest), ranks, report))
 
     def run(self) -> Result:
         for percent, survivors in rounds(len(self._trials)):

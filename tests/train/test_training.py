@@ -163,8 +163,8 @@ def test_time_limits_stop_and_save(small_run, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("warmup", [None, 0, 40])
 def test_the_schedule_reaches_its_peak_and_never_wastes_a_step(warmup):
-    from litlora.options.run import FinetuneOptions, TrainOptions
+    from litlora.options.run import FinetuneOptions, OptimizerOptions, TrainOptions
 
-    options = FinetuneOptions("model", train=TrainOptions(lr_warmup_steps=warmup))
+    options = FinetuneOptions("model", train=TrainOptions(lr_warmup_steps=warmup), optimizer=OptimizerOptions(lr=2e-4))
     rates = [learning_rate(step, 40, options) for step in range(1, 41)]
     assert min(rates) > 0 and rates.index(2e-4) + 1 == {None: 2, 0: 1, 40: 40}[warmup]
