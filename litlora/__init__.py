@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from litlora.commands.merge_lora import merge_lora
     from litlora.commands.plan import plan
     from litlora.commands.serve import serve
+    from litlora.commands.sweep import sweep
     from litlora.commands.upload import upload
     from litlora.train.callbacks import Event
 
@@ -46,6 +47,7 @@ __all__ = [
     "merge_lora",
     "plan",
     "serve",
+    "sweep",
     "upload",
 ]
 _CLASSES = {"Event": "litlora.train.callbacks"}

@@ -24,6 +24,7 @@ _RECIPE_FLAGS = (
            "Flags override it."),
     Option("print_config", bool, None, "Print every option as a recipe, and stop."),
 )  # fmt: skip
+_GRID_HELP = "Lists of values to try in every combination. Default: eight learning rates around the run's own."
 _MODEL, _RUN = "HuggingFaceTB/SmolLM2-135M-Instruct", "out/finetune/lora"
 _TRAINING = "data.path config out_dir resume devices train.epochs train.max_steps train.global_batch_size optimizer.lr"
 
@@ -39,11 +40,12 @@ class Command:
     common: str = ""  # The options that the short help explains, separated by spaces. Empty for all of them
     method: Method | None = None
     json_help: str | None = None  # Adds --json to a run's options
+    own_flags: Sequence[Option] = ()
 
     @property
     def extra_flags(self) -> list[Option]:
         """Those that are not fields of its options."""
-        flags = list(_RECIPE_FLAGS) if self.options is FinetuneOptions else []
+        flags = [*(_RECIPE_FLAGS if self.options is FinetuneOptions else ()), *self.own_flags]
         return [*flags, Option("json", bool, False, self.json_help)] if self.json_help else flags
 
     def parse(self, arguments: list[str]) -> dict[str, Any]:
@@ -100,6 +102,15 @@ COMMANDS = {
         [f"{_MODEL} --data train.jsonl", "openai-community/gpt2 --data book.txt --random_weights true"],
         f"{_TRAINING} random_weights",
         method="full",
+    ),
+    "sweep": Command(
+        "Try several learning rates or other settings, and keep the best run.",
+        FinetuneOptions,
+        "[MODEL]",
+        [f"{_MODEL} --data train.jsonl", f"{_MODEL} --data train.jsonl --grid '{{lora_r: [8, 32]}}'"],
+        "grid data.path config out_dir resume devices train.epochs train.max_steps",
+        method="lora",
+        own_flags=[Option("grid", dict[str, Any], None, _GRID_HELP)],
     ),
     "plan": Command(
         "Predict a run's memory and settings, without downloading the weights.",

@@ -21,6 +21,7 @@ from litlora.errors import InputError, OptionError
 from litlora.options.data import DataOptions, rows_by_option
 from litlora.options.parser import PathLike
 from litlora.options.run import FinetuneOptions
+from litlora.options.sweep import SweepOptions
 from litlora.output import unfailing_output
 from litlora.parallel.devices import Devices
 from litlora.parallel.launch import Report
@@ -162,9 +163,10 @@ def _with_claimed_folder(job: Job, claim: Claim, rows: object | None, prompts: N
 
 
 def _require_validation(options: FinetuneOptions, val: Examples | None) -> None:
-    if options.eval.patience and val is None:
+    if val is None and (options.eval.patience or isinstance(options, SweepOptions)):
+        needs = "eval.patience stops a run by its" if options.eval.patience else "A sweep compares its trials by their"
         raise OptionError(
-            "eval.patience stops a run by its validation loss, but there is no validation data. "
+            f"{needs} validation loss, but there is no validation data. "
             "Give data.val_path, or hold out rows with data.val_split_fraction."
         )
     index, count = options.eval.evaluate_example, 0 if val is None else len(val.lengths)
