@@ -57,6 +57,8 @@ def with_named_targets(lora: LoRAConfig, given: str | Sequence[str], checkpoint:
     chosen = {target for target in chosen if target[0] == "head" or block_of(target[0]) >= lora.first_layer}
     if not chosen:
         raise OptionError("lora_target_modules names no module of the layers that lora_layers leaves. Change either.")
+    if lora.dora and any(part == "router" for _, part in chosen):
+        raise OptionError("PEFT has no DoRA for a router. Take it out of lora_target_modules, or drop lora_dora.")
     for name in {name for name, _ in chosen if isinstance(layers[name], ExpertLinear)}:
         if missing := [paths[name, part][0] for part in layers[name].parts if (name, part) not in chosen]:
             word = missing[0].rpartition(".")[2]

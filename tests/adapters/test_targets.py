@@ -56,6 +56,7 @@ def test_names_may_be_one_text_and_combine_with_lora_layers(untied_qwen):
         ("llama", [], {}, "is empty"),
         ("llama", "q_proj", {"lora_mlp": False}, "takes the place of"),
         ("llama", "0.mlp.up_proj", {"lora_layers": 1}, "that lora_layers leaves"),
+        ("mixtral", ["gate"], {"lora_dora": True}, "no DoRA for a router"),
         ("mixtral", ["w1", "w2"], {}, "gate and up together. Add w3"),
     ],
 )
