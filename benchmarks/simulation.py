@@ -17,7 +17,7 @@ from benchmarks.stepping import lone_rank
 from litlora.checkpoint.folder import Checkpoint
 from litlora.data.batches import global_batches
 from litlora.data.examples import Examples
-from litlora.model import transforms as offload
+from litlora.model import offloading as offload
 from litlora.model.gpt import GPT
 from litlora.ops import log_probs
 from litlora.ops import quantised_matmul as packed_matmul

@@ -5,7 +5,7 @@ Each one wraps what the earlier ones made, so they apply in this order:
 1. `compile_blocks` or `compile_between_linears`, innermost, so that the compiler sees none of the other wrappers.
 2. `ActivationCheckpointing`, which also offloads the blocks' inputs to the CPU and tiles their MLPs.
 3. FSDP2 (`parallel/fsdp.py`), whose hooks run outside a block's `forward`.
-4. `offload_weight`, before the weights are loaded.
+4. `offload_weights` and `offload_table`, before the weights are loaded.
 
 Generation adds `cache_adapter`, and inference on several devices moves each block's inputs through `wrap_forward`.
 """
@@ -15,7 +15,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,11 @@ from torch._functorch import config as functorch_config
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.utils.checkpoint import checkpoint
 
+from litlora.model import offloading
 from litlora.model.block import Block
 from litlora.model.gpt import GPT
-from litlora.model.layers import Activation, Norm
-from litlora.model.lora import LoRALinear
+from litlora.model.layers import Activation, Embedding, Norm
+from litlora.model.lora import LoRALinear, linear_layers
 from litlora.model.rope import Rotation
 from litlora.ops.matmul import Recomputation
 
@@ -141,15 +142,16 @@ class ActivationCheckpointing:
                 wrap_forward(block, self._checkpointed, index)
 
     @functools.cached_property
-    def _offloader(self) -> "_InputOffloader":
-        return _InputOffloader(self._device)
+    def _offloader(self) -> offloading.InputOffloader:
+        return offloading.InputOffloader(self._device)
 
-    def _checkpointed(self, forward: Callable[..., Tensor], index: int, x: Tensor, *others: Any) -> Tensor:
+    def _checkpointed(self, forward: Callable[..., Any], index: int, x: Tensor, *others: Any) -> Any:
+        """Only the residual stream may be offloaded. What else is carried between blocks stays alive in any case."""
         if index >= self.policy.recomputed_blocks or not torch.is_grad_enabled():
             return forward(x, *others)
         policy = self.policy
 
-        def run(x: Tensor) -> Tensor:
+        def run(x: Tensor) -> Any:
             """In a pipeline, later micro-batches have set their own policy by the time of the recomputation."""
             latest, self.policy = self.policy, policy
             try:
@@ -203,83 +205,42 @@ class _Tiled(torch.autograd.Function):
         return None, None, *gradients
 
 
-# Offloading to pinned CPU memory
+# Offloading frozen weights to the CPU
 
 
-def offload_weight(layer: nn.Module, device: torch.device) -> None:
-    """Keep a layer's frozen weight on the CPU, and copy it to the device for each call.
+def offload_weights(blocks: Sequence[nn.Module], device: torch.device, prefetch: bool) -> None:
+    """Keep the weights of these blocks' linear layers in pinned memory, and on the device only while they run.
 
-    Its block needs activation checkpointing, or every copy would be saved for the backward pass.
+    The blocks need activation checkpointing, or every copy would be saved for the backward pass.
     """
-    layer.weight = nn.Parameter(host_tensor(layer.get_parameter("weight"), device), requires_grad=False)
+    by_block = [linear_layers(block) for block in blocks]
+    for layer in itertools.chain(*by_block):
+        layer.weight = nn.Parameter(offloading.host_tensor(layer.weight, device), requires_grad=False)
+    fetcher = offloading.WeightFetcher([[layer.weight for layer in layers] for layers in by_block], device, prefetch)
 
-    def with_weight_on_device(forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        offloaded = layer.get_parameter("weight")
-        layer.weight = nn.Parameter(offloaded.to(device, non_blocking=True, copy=True), requires_grad=False)
+    def with_weight_on_device(
+        forward: Callable[..., Tensor], block: int, index: int, *inputs: Any, **named: Any
+    ) -> Tensor:
+        layer = by_block[block][index]
+        offloaded, layer.weight = layer.weight, nn.Parameter(fetcher.weights_of(block)[index], requires_grad=False)
         try:
-            return forward(*inputs)
+            return forward(*inputs, **named)
         finally:
             layer.weight = offloaded
 
-    wrap_forward(layer, with_weight_on_device)
+    for block, layers in enumerate(by_block):
+        for index, layer in enumerate(layers):
+            wrap_forward(layer, with_weight_on_device, block, index)
 
 
-def host_tensor(like: Tensor, device: torch.device) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=device.type == "cuda")
+def offload_weight(layer: nn.Module, device: torch.device) -> None:
+    offload_weights([layer], device, prefetch=False)
 
 
-@dataclass
-class _OffloadedInput:
-    host: Tensor
-    previous: "_OffloadedInput | None"  # The previous block's, which the backward pass needs next
-    on_device: Tensor | None = None
-
-
-class _InputOffloader:
-    """Copies a block's input to the CPU during its forward pass, and prefetches it during the next block's backward.
-
-    Device memory is allocated and freed only on the main CUDA stream, so no tensor needs `record_stream`.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._backend = device, torch.get_device_module(device)
-        self._copy_stream = self._backend.Stream()
-        self._latest: _OffloadedInput | None = None
-
-    @contextlib.contextmanager
-    def saving(self, first: bool) -> Iterator[None]:
-        if first:
-            self._latest = None
-        with torch.autograd.graph.saved_tensors_hooks(self._offload, self._restore):
-            yield
-        self._backend.current_stream().wait_stream(self._copy_stream)  # The input is freed next.
-
-    def _offload(self, x: Tensor) -> _OffloadedInput | Tensor:
-        if not x.numel():  # Torch's `checkpoint` saves a placeholder beside the input.
-            return x
-        self._latest = _OffloadedInput(self._copy(x.detach(), host_tensor(x, self._device)), self._latest)
-        return self._latest
-
-    def _restore(self, saved: _OffloadedInput | Tensor) -> Tensor:
-        if isinstance(saved, Tensor):
-            return saved
-        x = self._prefetch(saved)
-        self._backend.current_stream().wait_stream(self._copy_stream)
-        saved.on_device = self._latest = None
-        if saved.previous is not None:
-            self._prefetch(saved.previous)
-        return x
-
-    def _prefetch(self, saved: _OffloadedInput) -> Tensor:
-        if saved.on_device is None:
-            target = torch.empty(saved.host.shape, dtype=saved.host.dtype, device=self._device)
-            saved.on_device = self._copy(saved.host, target)
-        return saved.on_device
-
-    def _copy(self, source: Tensor, target: Tensor) -> Tensor:
-        self._copy_stream.wait_stream(self._backend.current_stream())
-        with self._backend.stream(self._copy_stream):
-            return target.copy_(source, non_blocking=True)
+def offload_table(table: Embedding) -> None:
+    """Keep an embedding on the CPU, and copy only the rows that are looked up. Reading the ids waits for the device."""
+    table.weight = nn.Parameter(offloading.host_tensor(table.weight, torch.device("cpu")), requires_grad=False)
+    wrap_forward(table, lambda forward, ids, *others: forward(ids.cpu(), *others).to(ids.device))
 
 
 # Generation

@@ -8,10 +8,12 @@
     pipeline         FSDP is not used     with their stage  with their stage
 
 FSDP reduce-scatters the gradients of sharded parameters in every micro-batch. Those of replicated ones are all-reduced
-once a step, by train/optimizer.py.
+once a step, by train/optimizer.py. Where the host's time bounds a step, the planner makes one unit of several blocks.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from litlora.model.gpt import GPT
-from litlora.model.lora import LoRALinear, linear_layers
+from litlora.model.layers import Embedding
+from litlora.model.lora import linear_layers
+from litlora.model.transforms import offload_table, offload_weights
 from litlora.options.run import WrapPolicy
 
 
@@ -32,9 +36,12 @@ class Sharding:
     wrap_policy: WrapPolicy = "none"
     shard_ranks: int = 1  # The ranks that one replica is sharded over. Further ranks hold further replicas.
     replicated_blocks: int = 0  # The last blocks, whose frozen weights every rank holds
-    cpu_offloaded_blocks: int = 0  # The first blocks, whose linear layers' frozen weights are offloaded to the CPU
+    cpu_offloaded_blocks: int = 0  # Evenly spread blocks, whose linear layers' frozen weights are offloaded to the CPU
     prefetch: bool = True  # If off, a unit is all-gathered just before each use, and no buffer is kept for later.
     stages: tuple[int, ...] = ()  # The number of blocks in each stage of a pipeline, which has `shard_ranks` stages
+    unsharded_blocks: int = 0  # The last blocks, which are all-gathered once a step and then stay unsharded
+    blocks_per_unit: int = 1
+    offloads_table: bool = False  # Whether the per-layer embeddings stay on the CPU, and are looked up there
 
     @property
     def uses_fsdp(self) -> bool:
@@ -45,8 +52,22 @@ class Sharding:
         return self.wrap_policy == "block" or (self.wrap_policy == "frozen_linear" and not self.prefetch)
 
     @property
+    def fetches_weights(self) -> bool:
+        """From other ranks or from the CPU, for the blocks."""
+        return self.uses_fsdp or self.cpu_offloaded_blocks > 0
+
+    @property
+    def may_graph(self) -> bool:
+        """Whether a CUDA graph can capture a rank's forward and backward pass."""
+        return not self.fetches_weights and not self.offloads_table
+
+    @property
     def holds_all_weights(self) -> bool:
-        return self.wrap_policy == "none" and not self.cpu_offloaded_blocks
+        return self.may_graph and not self.stages
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.stages) or 1
 
     @property
     def hooks_linear_layers(self) -> bool:
@@ -65,40 +86,69 @@ class Sharding:
         """A pipeline's first stage also embeds the tokens, and its last also has the final norm and the head."""
         return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
-    def units(self, block: nn.Module) -> list[nn.Module]:
-        """A block's FSDP units, each of which is one all-gather, in the order of use."""
-        return list(linear_layers(block)) if self.wrap_policy == "frozen_linear" else [block]
+    def units(self, model: GPT) -> dict[tuple[nn.Module, ...], range]:
+        """The modules of each FSDP unit in the blocks, in the order of use, with the blocks that it lies in."""
+        if self.wrap_policy == "frozen_linear":
+            blocks = enumerate(model.blocks)
+            return {(layer,): range(index, index + 1) for index, block in blocks for layer in linear_layers(block)}
+        ends = reversed(range(len(model.blocks), 0, -self.blocks_per_unit))
+        spans = (range(max(0, end - self.blocks_per_unit), end) for end in ends)
+        return {tuple(model.block(index) for index in span): span for span in spans}
 
-    def offloaded_layers(self, model: GPT) -> list[LoRALinear]:
-        return linear_layers(model.blocks[: self.cpu_offloaded_blocks])
+    def stays_unsharded(self, blocks: range, layers: int) -> bool:
+        return blocks.start >= layers - self.unsharded_blocks
+
+    def offloaded_blocks(self, model: GPT) -> list[nn.Module]:
+        """Spread out, so that the blocks between them hide their copies too."""
+        count = self.cpu_offloaded_blocks
+        return [model.block(index * len(model.blocks) // count) for index in range(count)]
+
+    def offloaded_layers(self, model: GPT) -> list[Any]:
+        return [layer for block in self.offloaded_blocks(model) for layer in linear_layers(block)]
+
+    def prefetches_offloaded(self, layers: int) -> bool:
+        """That takes room for one more block, which offloading another makes, for as long as there is one."""
+        return self.prefetch or self.cpu_offloaded_blocks < layers
+
+    def offloaded_parameters(self, model: GPT) -> set[nn.Parameter]:
+        weights = {layer.weight for block in self.offloaded_blocks(model) for layer in linear_layers(block)}
+        return weights | {table.weight for table in layer_tables(model) if self.offloads_table}
 
     def ignored_parameters(self, model: GPT) -> set[nn.Parameter]:
         """Those that FSDP does not shard."""
         replicated_blocks = model.blocks[len(model.blocks) - self.replicated_blocks :]
         frozen = {p for p in replicated_blocks.parameters() if not p.requires_grad}
         trained = set() if self.shards_adapters else {p for p in model.parameters() if p.requires_grad}
-        return frozen | trained | {layer.weight for layer in self.offloaded_layers(model)}
+        return frozen | trained | self.offloaded_parameters(model)
+
+
+def layer_tables(model: GPT) -> list[Embedding]:
+    """The table of per-layer embeddings, if the model has one."""
+    return [] if model.layer_inputs is None else [model.layer_inputs.layer_embedding]
 
 
 def shard(model: GPT, mesh: DeviceMesh, sharding: Sharding) -> None:
-    """Apply `fully_shard` to the blocks' units, to an untied embedding and head, and to the root."""
+    """Apply `fully_shard` to the blocks' units, to the embeddings and an untied head, and to the root."""
     ignored = sharding.ignored_parameters(model)
 
-    def wrap(module: nn.Module, **settings: Any) -> Any:
-        return fully_shard(module, mesh=mesh, ignored_params=ignored, **settings)
+    def wrap(*modules: nn.Module, **settings: Any) -> Any:
+        """Returns the first, which stands for the unit."""
+        fully_shard(list(modules) if len(modules) > 1 else modules[0], mesh=mesh, ignored_params=ignored, **settings)
+        return modules[0]
 
     bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     mp_policy = bfloat16 if all_gathers_in_bfloat16(model) else MixedPrecisionPolicy()
-    by_block = [
-        [wrap(unit, mp_policy=mp_policy) for unit in sharding.units(block) if set(unit.parameters()) - ignored]
-        for block in model.blocks
-    ]
-    units = list(itertools.chain(*by_block))
+    units = {}
+    for modules, blocks in sharding.units(model).items():
+        if any(set(module.parameters()) - ignored for module in modules):
+            stays = sharding.stays_unsharded(blocks, len(model.blocks))
+            units[wrap(*modules, mp_policy=mp_policy, reshard_after_forward=not stays)] = blocks
     # A tied head is also the embedding, so it belongs to the root. An untied head's backward pass comes right away.
     ends = [] if model.embedding is None else [wrap(model.embedding), wrap(model.head, reshard_after_forward=False)]
+    ends += [wrap(table) for table in layer_tables(model) if table.weight not in ignored]
     wrap(model)
     if not sharding.prefetch:
-        for unit in units + ends:
+        for unit in [*units, *ends]:
             unit.register_forward_pre_hook(_unshard_now, prepend=True)
             unit.set_modules_to_backward_prefetch([unit])  # Naming itself turns off the default prefetch.
         for layer in units if sharding.wrap_policy == "frozen_linear" else ():
@@ -107,13 +157,37 @@ def shard(model: GPT, mesh: DeviceMesh, sharding: Sharding) -> None:
     for unit, following in itertools.pairwise(units):  # By default, FSDP prefetches only in the backward pass.
         unit.set_modules_to_forward_prefetch([following])
     # The backward pass ends at this unit, but would still prefetch what ran before it, such as the embedding.
-    for last in itertools.islice(itertools.chain(*by_block[model.lora.backward_from :]), 1):
+    for last in itertools.islice((unit for unit in units if units[unit].stop > model.lora.backward_from), 1):
         last.set_modules_to_backward_prefetch([last])
 
 
+def offload(model: GPT, sharding: Sharding, device: torch.device, rank: int) -> None:
+    """Give the frozen weights that stay on the CPU their memory there. It follows `shard`, and precedes loading."""
+    if blocks := sharding.offloaded_blocks(model):
+        offload_weights(blocks, device, sharding.prefetches_offloaded(len(model.blocks)))
+    for table in layer_tables(model) if sharding.offloads_table and sharding.stage_of(rank) == 0 else ():
+        offload_table(table)
+
+
+@contextlib.contextmanager
+def kept_unsharded(model: GPT, sharding: Sharding) -> Iterator[None]:
+    """Around a step's micro-batches, during which no weight changes: all-gather the root and unsharded blocks once."""
+    kept: list[Any] = []
+    if sharding.uses_fsdp:
+        units = sharding.units(model).items() if sharding.unsharded_blocks else ()
+        firsts = (modules[0] for modules, blocks in units if sharding.stays_unsharded(blocks, len(model.blocks)))
+        kept = [module for module in (model, *firsts) if isinstance(module, FSDPModule)]
+    for unit in kept:
+        unit.set_reshard_after_backward(False, recurse=False)
+    yield  # After an error in a sharded step, the model is loaded anew.
+    for unit in kept:
+        unit.set_reshard_after_backward(True, recurse=False)
+        unit.reshard()
+
+
 def reshard(model: GPT) -> None:
-    """After a forward pass that no backward pass follows, the root and the head are still unsharded."""
-    for module in (model, model.head):
+    """After a forward pass that no backward pass follows, the root, the head and unsharded blocks are still whole."""
+    for module in model.modules() if isinstance(model, FSDPModule) else ():
         if isinstance(module, FSDPModule):
             module.reshard()
 

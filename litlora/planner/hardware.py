@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,8 @@ from litlora.model.fast_paths import FastPaths
 from litlora.model.gpt import GPT
 from litlora.options.run import FinetuneOptions, Precision
 from litlora.parallel.devices import Devices
+from litlora.planner.cards import assumed_speeds
+from litlora.planner.speeds import Speeds
 
 GIB = 2**30
 _CONTROL_GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -31,6 +33,10 @@ class Hardware:
     ranks: int
     nodes: int
     fast_paths: frozenset[str]  # The names of those that can be used
+    speeds: Speeds | None = field(default=None, compare=False)  # If they were measured, or are those of a named card
+
+    def speeds_for(self, dtype: torch.dtype) -> Speeds:
+        return self.speeds or assumed_speeds(self.device_type, self.limit_bytes, dtype, self.nodes)
 
     @classmethod
     def present(

@@ -8,16 +8,21 @@ from typing import Any
 
 from litlora.adapters.setup import lora_config
 from litlora.checkpoint.folder import Checkpoint
+from litlora.data.batches import count_tokens
 from litlora.data.examples import Examples
 from litlora.errors import OptionError
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.options.run import FinetuneOptions, Precision
+from litlora.parallel.fabric import Ranks
 from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.planner import Planner
+from litlora.planner.speeds import measure_ranks
+from litlora.planner.timing import matmul_flops
 from litlora.planner.workload import Workload
 
 _SHORTEST_ADVISED, _ADVISED_COUNTS = 128, (2, 4, 8)
+_FLOPS_WORTH_MEASURING = {"cpu": 2e11, "cuda": 1e14}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,18 @@ class PlanInputs:
 
     def empty_model(self, precision: Precision) -> GPT:
         return self.checkpoint.empty_model(self.lora, Dtypes.of(precision, self.options.matmul), self.options.quantize)
+
+    def measured(self, hardware: Hardware, precision: Precision, ranks: Ranks) -> Hardware:
+        """With the ranks' speeds. Every rank must call this. A run of a few seconds makes do with assumed ones."""
+        model = self.empty_model(precision)
+        if not self.is_worth_measuring(model, hardware.device_type):
+            return hardware
+        speeds = measure_ranks(model, ranks, hardware.nodes, hardware.speeds_for(model.dtypes.weights))
+        return replace(hardware, speeds=speeds)
+
+    def is_worth_measuring(self, model: GPT, device_type: str) -> bool:
+        flops = count_tokens(self.train, self.options.train) * matmul_flops(model.blocks)
+        return flops > _FLOPS_WORTH_MEASURING["cuda" if device_type == "cuda" else "cpu"]
 
     def planner(self, precision: Precision, hardware: Hardware) -> Planner:
         # Under the last two, the same tokens come out differently in different examples.

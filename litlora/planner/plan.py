@@ -10,7 +10,7 @@ from litlora.model.transforms import ActivationPolicy
 from litlora.options.run import Precision, WrapPolicy
 from litlora.parallel.fsdp import Sharding
 from litlora.planner.memory import Breakdown
-from litlora.planner.stages import wire_tokens
+from litlora.planner.stages import Cut
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class StagePlan:
 class Plan:
     """For a pipeline, `passes` and the memory are those of the stage that needs the most. See `of_rank`."""
 
-    # The first five and `stages` store a `Sharding`. Read them through `sharding`.
+    # The first five, and the four from `stages` on, store a `Sharding`. Read them through `sharding`.
     wrap_policy: WrapPolicy
     shard_ranks: int
     whole_blocks: int
@@ -48,9 +48,20 @@ class Plan:
     predicted_peak_gib: float
     memory: Breakdown
     memory_limit_gib: float
-    host_gib: float  # Pinned CPU memory, per rank
-    exchanged_gib_per_update: float  # What each rank receives from the others in one step
+    host_gib: float  # What a rank offloads to the CPU
+    exchanged_gib_per_update: float  # The most that a rank receives from the others in one step
     stages: list[StagePlan] = field(default_factory=list)  # Of a pipeline
+    unsharded_blocks: int = 0
+    blocks_per_unit: int = 1
+    offloads_table: bool = False
+    pipeline_micro_batches: int = 0  # This and the next store a `Cut`.
+    pipeline_taper: int = 1
+    steps: int = 0
+    tokens: int = 0  # Of the whole run
+    estimated_seconds: float = 0.0  # Of all steps, without loading, compiling, validating and saving
+    # What `auto` would take in place of a named policy, if that is several times as fast, and its estimated seconds
+    faster_policy: WrapPolicy | None = None
+    faster_seconds: float | None = None
 
     @staticmethod
     def fields_of(sharding: Sharding) -> dict[str, Any]:
@@ -61,6 +72,9 @@ class Plan:
             "whole_blocks": sharding.replicated_blocks,
             "streamed_blocks": sharding.cpu_offloaded_blocks,
             "frugal": not sharding.prefetch,
+            "unsharded_blocks": sharding.unsharded_blocks,
+            "blocks_per_unit": sharding.blocks_per_unit,
+            "offloads_table": sharding.offloads_table,
         }
 
     @property
@@ -72,6 +86,9 @@ class Plan:
             cpu_offloaded_blocks=self.streamed_blocks,
             prefetch=not self.frugal,
             stages=tuple(stage.blocks for stage in self.stages),
+            unsharded_blocks=self.unsharded_blocks,
+            blocks_per_unit=self.blocks_per_unit,
+            offloads_table=self.offloads_table,
         )
 
     def of_rank(self, rank: int) -> "Plan":
@@ -81,9 +98,9 @@ class Plan:
         stage = self.stages[self.sharding.stage_of(rank)]
         return replace(self, passes=stage.passes, memory=stage.memory, predicted_peak_gib=stage.memory.total_gib)
 
-    def wire_tokens(self, most_rows: int) -> int:
-        """What a pipeline pads activations to between stages, in a step whose largest micro-batch has so many rows."""
-        return wire_tokens(most_rows, self.micro_batch_tokens, self.passes[-1].tokens)
+    @property
+    def cut(self) -> Cut | None:
+        return Cut(self.pipeline_micro_batches, self.pipeline_taper) if self.stages else None
 
     @property
     def casts_adapters_once(self) -> bool:
@@ -91,4 +108,8 @@ class Plan:
         return not self.grad_checkpoint and not self.sharding.shards_adapters
 
     def activation_policy(self, tokens: int) -> ActivationPolicy:
-        return next((size for size in self.passes if tokens <= size.tokens), self.passes[-1]).savers
+        return policy_for(self.passes, tokens)
+
+
+def policy_for(passes: list[MicroBatchPlan], tokens: int) -> ActivationPolicy:
+    return next((size for size in passes if tokens <= size.tokens), passes[-1]).savers

@@ -1,34 +1,80 @@
-"""A pipeline's stages, and how a step is cut into micro-batches for them."""
+"""Balancing a pipeline's stages, and cutting a step into micro-batches for them."""
 
+import heapq
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from litlora.data.batches import Entries, Packing
 from litlora.data.examples import Examples
 
-_WIRE_ALIGNMENT = 64  # As that of the shapes for CUDA graphs
+Stages = tuple[int, ...]  # The number of blocks in each
+
+
+class Cut(NamedTuple):
+    """More micro-batches shrink a pipeline's bubble, but each has to read all weights again."""
+
+    micro_batches: int = 1  # For each replica. A step gets more if they would be too large, and fewer for few rows.
+    # How many times as large the middle ones are as the first and the last, during which other stages are idle
+    taper: int = 1
 
 
 @dataclass(frozen=True)
 class PipelinePacking(Packing):
     """For `assign_to_ranks`, each replica of the pipeline counts as one rank."""
 
-    stages: int = 1
+    cut: Cut = field(kw_only=True)
 
     def assign_to_ranks(self, examples: Examples, chosen: Sequence[int], ranks: int) -> list[list[Entries]]:
-        """Torch's 1F1B schedule needs as many micro-batches as stages, so a small step gets empty ones."""
-        by_replica = super().assign_to_ranks(examples, chosen, ranks)
-        return [own + [[] for _ in range(self.stages - len(own))] for own in by_replica]
+        """Neighbouring stages wait for each other, so the sizes rise and then fall, without jumps."""
+        count, most = self.cut.micro_batches, math.ceil(len(chosen) / ranks)
+        count = min(most, max(count, math.ceil(most / (self.max_examples or most))))
+        while True:
+            groups = [group for group in self._groups(examples, chosen, count, ranks) if group]
+            packed = [entries for group in groups for entries in Packing.assign_to_ranks(self, examples, group, 1)[0]]
+            if len(packed) == len(groups) or count == most:  # Else some were too large, and left small remainders.
+                break
+            count = min(most, count + math.ceil((len(packed) - len(groups)) / (2 * ranks)))
+        packed.sort(key=lambda entries: -sum(entry.cost for entry in entries))
+        packed += [[] for _ in range(-len(packed) % ranks)]
+        by_replica = (packed[replica::ranks] for replica in range(ranks))
+        return [own[1::2][::-1] + own[::2] for own in by_replica]
 
-    @classmethod
-    def of(cls, packing: Packing, stages: int) -> "PipelinePacking":
-        return replace(cls(**vars(packing)), stages=stages)
+    def _groups(self, examples: Examples, chosen: Sequence[int], count: int, ranks: int) -> list[list[int]]:
+        """From the longest example on, each goes where the most room is left."""
+        lengths = {example: (span := examples.span(example)).stop - span.start for example in chosen}
+        shares = [min(index + 1, count - index, self.cut.taper) for index in range(count)] * ranks
+        unit = sum(lengths[example] for example in chosen) / sum(shares)
+        filled = sorted((-share * unit, index) for index, share in enumerate(shares))
+        groups: list[list[int]] = [[] for _ in shares]
+        for example in sorted(chosen, key=lambda example: -lengths[example]):
+            excess, index = filled[0]
+            groups[index].append(example)
+            heapq.heapreplace(filled, (excess + lengths[example], index))
+        return groups
 
 
-def wire_tokens(most_rows: int, micro_batch_tokens: int, longest: int) -> int:
-    """The usual micro-batch's size, doubled until the rows fit. So a rare long example slows only its own step."""
-    tokens, most = (math.ceil(size / _WIRE_ALIGNMENT) * _WIRE_ALIGNMENT for size in (micro_batch_tokens, longest))
-    while tokens < most_rows:
-        tokens *= 2
-    return max(most_rows, min(tokens, most))
+def even_stages(layers: int, count: int) -> Stages:
+    return tuple(layers // count + (stage < layers % count) for stage in range(count))
+
+
+def balanced(stages: Stages, cost: Callable[[Stages, int], Any]) -> Stages:
+    """Move blocks away from the costliest stage for as long as that helps. A stage's cost depends on its own alone."""
+    known: dict[tuple[int, int, int], Any] = {}
+
+    def costs(stages: Stages) -> list[Any]:
+        keys = list(zip(itertools.count(), itertools.accumulate(stages), stages))
+        known.update({key: cost(stages, key[0]) for key in keys if key not in known})
+        return [known[key] for key in keys]
+
+    while True:
+        own = costs(stages)
+        worst = max(range(len(stages)), key=lambda stage: (stages[stage] > 1, own[stage]))
+        takers = [taker for taker in range(len(stages)) if taker != worst and stages[worst] > 1]
+        moved = [tuple(n - (i == worst) + (i == taker) for i, n in enumerate(stages)) for taker in takers]
+        best = min([stages, *moved], key=lambda stages: sorted(costs(stages), reverse=True))
+        if best == stages:
+            return stages
+        stages = best

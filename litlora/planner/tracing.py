@@ -1,22 +1,25 @@
-"""What one block holds during a micro-batch, found by running it on the meta device, whatever its architecture."""
+"""What a block holds and does during a micro-batch, found by running it on the meta device, whatever its kind."""
 
 import contextlib
 import copy
+import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from litlora.batch import Batch, Piece
 from litlora.model.gpt import GPT
+from litlora.model.kinds import block_kinds
 from litlora.model.lora import linear_layers
 
 _TRACED_TOKENS = 4096  # And twice as many. Every size is linear in the tokens.
@@ -34,9 +37,16 @@ class Timeline:
         return float((self.fixed + self.per_token * tokens).max())
 
 
-@dataclass(frozen=True)
-class BlockBytes:
-    """With the block's input, and without its parameters. The first half ends with attention."""
+class Work(NamedTuple):
+    """Of one pass."""
+
+    ops: float  # That the host dispatches
+    bytes_per_token: float  # That ops other than matmuls read and write
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTrace:
+    """Its bytes are with the block's input, and without its parameters. The first half ends with the mixer."""
 
     saved: Timeline  # By the forward pass for the backward pass
     saved_compiled: Timeline
@@ -44,20 +54,23 @@ class BlockBytes:
     first_half: Timeline  # In the forward and the backward pass
     second_half: Timeline  # In the forward and the backward pass
     between_halves: Timeline  # In the forward pass
-    attention_backward: Timeline
+    mixer_backward: Timeline
+    forward_work: Work
+    backward_work: Work
 
 
-_traced: dict[Hashable, BlockBytes] = {}
+_traced: dict[Hashable, BlockTrace] = {}
 
 
-def trace_blocks(model: GPT, device_type: str) -> BlockBytes:
-    """The worst of the kinds of block that the model has."""
-    blocks = model.blocks[min(model.lora.backward_from, len(model.blocks) - 1) :]
-    kinds = {tuple(parameter.shape for parameter in block.parameters()): block for block in blocks}
-    key = (model.config, model.lora, model.dtypes, *kinds, device_type)
-    if key not in _traced:
-        _traced[key] = _fit(model, kinds.values(), device_type)
-    return _traced[key]
+def trace_blocks(model: GPT, device_type: str) -> list[BlockTrace]:
+    """One for each block. Those of a kind share theirs."""
+    kinds, traces = block_kinds(model), {}
+    for index in set(kinds):
+        shapes = (parameter.shape for parameter in model.block(index).parameters())
+        if (key := (model.config, model.lora, model.dtypes, index, *shapes, device_type)) not in _traced:
+            _traced[key] = _fit(model, index, device_type)
+        traces[index] = _traced[key]
+    return [traces[kind] for kind in kinds]
 
 
 class LiveBytes(TorchDispatchMode):
@@ -112,68 +125,67 @@ class FusedNorm(torch.autograd.Function):
         return gradient.new_empty(ctx.saved_tensors[0].shape)
 
 
-class _Attention(torch.autograd.Function):
-    """Saves what every attention kernel saves."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        y = q.new_empty(q.shape)
-        ctx.save_for_backward(q, k, v, y)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.new_empty(tensor.shape) for tensor in ctx.saved_tensors[:3])
-
-
-class _SavedWhenCompiled(LiveBytes):
-    """Also notes the masks and the results of matmuls. Compiled code saves those, and recomputes the rest."""
+class _BlockCounter(LiveBytes):
+    """Also notes the bytes that ops move, and what compiled code would save: masks and the results of matmuls."""
 
     def __init__(self) -> None:
         super().__init__()
         self.saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # All that ops have made
+        self.moved: list[int] = []  # By each op
 
     def count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         super().count(op, inputs, outputs)
         is_matmul = op.namespace == "litlora" or op.name() == "aten::mm"
         self.saved.update(tensor.untyped_storage() for tensor in outputs if is_matmul or tensor.dtype == torch.bool)
+        self.storages.update(
+            tensor.untyped_storage() for tensor in outputs if id(tensor.untyped_storage()) in self.sizes
+        )
+        moves = not (is_matmul or op.is_view or "empty" in op.name() or "view" in op.name())
+        self.moved.append(moves * sum(tensor.nbytes for tensor in inputs + outputs))
 
 
-def _fit(model: GPT, blocks: Collection[nn.Module], device_type: str) -> BlockBytes:
+def _fit(model: GPT, index: int, device_type: str) -> BlockTrace:
     with torch.enable_grad(), _FusedNorms() if device_type == "cuda" else contextlib.nullcontext():
-        once, twice = ([_trace(model, block, n * _TRACED_TOKENS) for block in blocks] for n in (1, 2))
+        once, twice = (_trace(model, index, n * _TRACED_TOKENS) for n in (1, 2))
+    fitted: dict[str, Any] = {}
+    for name in once:
+        small, large = (np.array(trace[name], float) for trace in (once, twice))
+        line = Timeline(2 * small - large, (large - small) / _TRACED_TOKENS)
+        fitted[name] = Work(len(small), float(line.per_token.sum())) if name.endswith("_work") else line
+    return BlockTrace(**fitted)
 
-    def timeline(name: str) -> Timeline:
-        small, large = (np.concatenate([trace[name] for trace in traces]).astype(float) for traces in (once, twice))
-        return Timeline(2 * small - large, (large - small) / _TRACED_TOKENS)
 
-    return BlockBytes(**{name: timeline(name) for name in once[0]})
-
-
-def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
-    config, counter, marks, size = model.config, _SavedWhenCompiled(), [], model.dtypes.weights.itemsize
+def _trace(model: GPT, index: int, tokens: int) -> dict[str, list[int]]:
+    block, counter, marks, dtypes = model.block(index), _BlockCounter(), [], model.dtypes
     positions = torch.empty(tokens, dtype=torch.int64, device="meta")
-    rope = copy.deepcopy(model.angles[0]).to("meta")(positions, positions) if model.angles else (None, None)
+    batch = replace(Batch.of_pieces([Piece(range(tokens), 0, tokens)]), positions=positions)
+    angles = model.angles_of(index)
+    cos, sin = (None, None) if angles is None else copy.deepcopy(angles).to("meta")(positions, positions)
     dropout_keys = positions if model.lora.dropout else None
+    empty = functools.partial(torch.empty, tokens, device="meta", requires_grad=True)
+    carried = [empty(*shape, dtype=dtypes.weights) for shape in block.reads.values()]  # Counted with the carry
     with counter:
-        x = torch.empty(tokens, config.width, dtype=model.dtypes.residual, device="meta", requires_grad=True)
-        qkv = block.before_attention(x, *rope, dropout_keys)
-        attended = _Attention.apply(*qkv).flatten(1)
-        counter.saved.update(tensor.untyped_storage() for tensor in (x, attended, *qkv))
-        qkv_gradients = sum(tensor.nbytes for tensor in qkv)
-        del qkv
+        x = empty(model.config.residual_width, dtype=dtypes.residual)
+        projected = block.before_attention(x, cos, sin, dropout_keys)
+        counter.storages.clear()
+        mixed, passed, _ = block.mix(projected, carried, batch, None)
+        counter.saved.update(counter.storages)  # The mixer is never compiled.
+        counter.saved.update(tensor.untyped_storage() for tensor in (x, mixed, *projected))
+        projected_gradients = sum(tensor.nbytes for tensor in projected)
+        del projected, _
         marks.append(len(counter.timeline))
-        attended.register_hook(lambda _: marks.append(len(counter.timeline)))
-        y = block.after_attention(x, attended, dropout_keys)
+        mixed.register_hook(lambda _: marks.append(len(counter.timeline)))
+        y = block.after_attention(x, mixed, dropout_keys, *passed)
+        del passed
         forward, saved = counter.timeline[:], counter.live - y.nbytes
         saved_compiled = sum(storage.nbytes() for storage in counter.saved) + x.nbytes  # And the residual halfway
         layers = [layer for layer in linear_layers(block) if layer.adapted and layer.reads_cast]
-        saved_compiled += sum((layer.inputs + len(layer.weight)) * len(layer.lora_a) for layer in layers) * size
+        saved_compiled += sum(len(one.lora_a) * (one.inputs + len(one.weight)) * one.dtype.itemsize for one in layers)
         edge, gradient = torch.autograd.graph.get_gradient_edge(y), torch.empty_like(y)
-        del y, attended
-        torch.autograd.grad(
-            [edge], [x, *(p for p in block.parameters() if p.requires_grad)], [gradient], allow_unused=True
-        )
+        del y, mixed
+        trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
+        torch.autograd.grad([edge], [x, *trained], [gradient], allow_unused=True)
     enters, leaves = marks  # The second half
     return {
         "saved": [saved],
@@ -182,5 +194,7 @@ def _trace(model: GPT, block: Any, tokens: int) -> dict[str, list[int]]:
         "first_half": counter.timeline[:enters] + counter.timeline[leaves:],
         "second_half": counter.timeline[enters:leaves],
         "between_halves": [counter.timeline[enters - 1]],
-        "attention_backward": [counter.timeline[leaves] + qkv_gradients],
+        "mixer_backward": [counter.timeline[leaves] + projected_gradients],
+        "forward_work": counter.moved[: len(forward)],
+        "backward_work": counter.moved[len(forward) :],
     }

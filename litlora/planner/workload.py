@@ -1,7 +1,9 @@
 """The micro-batches that the data gives each rank, sampled from the first steps."""
 
 import itertools
-from collections.abc import Iterator
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,8 +20,10 @@ from litlora.data.batches import (
 )
 from litlora.data.examples import Examples
 from litlora.options.run import FinetuneOptions
+from litlora.planner.stages import Cut, PipelinePacking
 
-_SAMPLED_STEPS = 200
+Step = Sequence[Sequence[Shape]]  # The micro-batches of each replica
+_SAMPLED_STEPS, _TIMED_STEPS, _TIMED_EXAMPLES = 200, 16, 192
 # Of the tokens. Under prefix sharing, a padded micro-batch copies its keys by index even if it shares none.
 _LEAST_SHARED_FRACTION = 0.03
 
@@ -30,44 +34,71 @@ class Workload:
     train: Examples
     val: Examples | None
     share_prefixes: bool
-    _largest: dict[int, int] = field(default_factory=dict)
+    _timed: dict[tuple[Packing, int], list[Step]] = field(default_factory=dict)
 
     @cached_property
     def longest(self) -> int:
         return max(int(examples.lengths.max()) for examples in (self.train, self.val) if examples is not None)
 
-    @property
+    @cached_property
+    def steps(self) -> int:
+        return count_steps(self.train, self.options.train)
+
+    @cached_property
     def tokens(self) -> float:
         """Of the whole run."""
+        if self.steps <= _SAMPLED_STEPS:
+            return sum(batch.tokens for batch in self._first_steps)
         return count_tokens(self.train, self.options.train)
 
-    def packing(self, max_tokens: int) -> Packing:
-        return Packing(max_tokens, self.options.train.micro_batch_size, self.share_prefixes)
+    @cached_property
+    def most_examples(self) -> int:
+        """In one step."""
+        return max(len(batch.examples) for batch in self._first_steps)
 
-    def sampled_sizes(self, max_tokens: int, ranks: int) -> list[list[int]]:
+    def packing(self, max_tokens: int, cut: Cut | None = None) -> Packing:
+        """With a `cut`, for a pipeline."""
+        settings = max_tokens, self.options.train.micro_batch_size, self.share_prefixes
+        return Packing(*settings) if cut is None else PipelinePacking(*settings, cut=cut)
+
+    def sampled_sizes(self, packing: Packing, ranks: int) -> list[list[int]]:
         """The `micro_batch_sizes` of each of the first steps."""
-        return [micro_batch_sizes(by_rank) for by_rank in self._assignments(max_tokens, ranks)]
+        return [micro_batch_sizes(by_rank) for by_rank in self._assignments(packing, ranks, self._first_steps)]
 
-    def padded_packing(self, max_tokens: int, ranks: int, target_cost: float, shape_cost: float) -> Packing:
+    def timed_steps(self, packing: Packing, ranks: int) -> list[Step]:
+        """Enough of the first steps to compare layouts by."""
+        packing = replace(packing, max_tokens=min(packing.max_tokens, self._most_timed_tokens))
+        if (packing, ranks) not in self._timed:
+            steps = self._assignments(packing, ranks, self._timed_batches)
+            self._timed[packing, ranks] = [[list(map(shape_of, own)) for own in by_rank] for by_rank in steps]
+        return self._timed[packing, ranks]
+
+    @property
+    def run_in_timed_steps(self) -> float:
+        """The run's length, in the mean of those steps."""
+        return self.tokens / statistics.mean(batch.tokens for batch in self._timed_batches)
+
+    def padded_packing(self, packing: Packing, ranks: int, target_cost: float, shape_cost: float) -> Packing:
         """With the shapes that suit the first steps. The costs are those of `choose_shapes`, for the whole run."""
-        steps = self._assignments(max_tokens, ranks)
+        steps, most = self._assignments(packing, ranks, self._first_steps), packing.max_tokens
         sample = [shape_of(entries) for by_rank in steps for entries in itertools.chain(*by_rank)]
         if 0 < sum(shape.shared for shape in sample) < _LEAST_SHARED_FRACTION * sum(shape.tokens for shape in sample):
-            return replace(self, share_prefixes=False).padded_packing(max_tokens, ranks, target_cost, shape_cost)
-        shape_cost *= ranks * len(self._first_steps) / count_steps(self.train, self.options.train)
-        usual = [shape for shape in sample if shape.tokens <= max_tokens] or [Shape(max_tokens, segments=1)]
-        longest = min(max_tokens, int(self.train.lengths.max()))
-        return replace(self.packing(max_tokens), shapes=choose_shapes(usual, longest, target_cost, shape_cost))
+            return self.padded_packing(replace(packing, share_prefixes=False), ranks, target_cost, shape_cost)
+        shape_cost *= ranks * len(self._first_steps) / self.steps
+        usual = [shape for shape in sample if shape.tokens <= most] or [Shape(most, segments=1)]
+        longest = min(most, int(self.train.lengths.max()))
+        return replace(packing, shapes=choose_shapes(usual, longest, target_cost, shape_cost))
 
-    def most_tokens_per_rank(self, ranks: int) -> int:
-        """The most tokens that a rank gets in one step, if they all go in one micro-batch."""
-        if ranks not in self._largest:
-            self._largest[ranks] = max(map(max, self.sampled_sizes(2**62, ranks)))
-        return self._largest[ranks]
+    def _assignments(self, packing: Packing, ranks: int, batches: list[GlobalBatch]) -> Iterator[list[list[Entries]]]:
+        return (packing.assign_to_ranks(self.train, batch.examples, ranks) for batch in batches)
 
-    def _assignments(self, max_tokens: int, ranks: int) -> Iterator[list[list[Entries]]]:
-        packing = self.packing(max_tokens)
-        return (packing.assign_to_ranks(self.train, batch.examples, ranks) for batch in self._first_steps)
+    @cached_property
+    def _timed_batches(self) -> list[GlobalBatch]:
+        return self._first_steps[: min(_TIMED_STEPS, math.ceil(_TIMED_EXAMPLES / self.most_examples))]
+
+    @cached_property
+    def _most_timed_tokens(self) -> int:
+        return max(batch.tokens for batch in self._timed_batches)
 
     @cached_property
     def _first_steps(self) -> list[GlobalBatch]:

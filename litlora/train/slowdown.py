@@ -46,6 +46,10 @@ class Reading:
         return self.tokens / self.seconds
 
     @property
+    def busy_seconds(self) -> float:
+        return max(self.seconds - self.wait_seconds, 1e-9)
+
+    @property
     def length(self) -> float:
         """The mean example length, weighted by tokens. Attention's cost per token grows with it."""
         return self.squared_lengths / self.tokens
@@ -143,7 +147,10 @@ def explain(window: Window, usual: Window) -> dict[str, str]:
             f"Preparing batches took {now.data_seconds / now.seconds:.0%} of the time. The tokens are read from the "
             "temporary folder, so point TMPDIR at a fast disk."
         )
-    waits = [reading.wait_seconds - scale * before.wait_seconds for reading, before in zip(window, usual, strict=True)]
+    # A pipeline's stages wait unequally by design, and all the longer if all of them compute more slowly.
+    pairs = list(zip(window, usual, strict=True))
+    pace = max(scale, min(reading.busy_seconds / before.busy_seconds for reading, before in pairs))
+    waits = [reading.wait_seconds - pace * before.wait_seconds for reading, before in pairs]
     if causes:
         return causes
     if max(waits) - min(waits) > enough:

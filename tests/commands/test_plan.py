@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import asdict
+from typing import get_args
 
 import pytest
 
@@ -8,6 +9,7 @@ import litlora
 from benchmarks.model_shapes import write_config
 from litlora.checkpoint.folder import Checkpoint
 from litlora.cli import main
+from litlora.options.run import WrapPolicy
 
 TWO_CARDS = ["--accelerator", "cuda", "--memory_limit", "24", "--devices", "2", "--train.max_seq_length", "4096"]
 
@@ -18,14 +20,16 @@ def llama_70b(tmp_path_factory):
 
 
 def test_a_config_is_enough_to_plan_for_absent_gpus(llama_70b, capsys):
-    assert main(["plan", llama_70b, *TWO_CARDS, "--quantize", "nf4", "--json", "true"]) == 0
+    assert main(["plan", llama_70b, *TWO_CARDS, "--quantize", "nf4", "--wrap_policy", "block", "--json", "true"]) == 0
     printed = capsys.readouterr()
     plan = json.loads(printed.out)
     assert "examples of 4,096 tokens" in printed.err
     assert plan["wrap_policy"] == "block" and not plan["streamed_blocks"] and 20 < plan["predicted_peak_gib"] < 24
     assert sum(plan["memory"].values()) == pytest.approx(plan["predicted_peak_gib"])
     # 8 micro-batches on each of 2 ranks, which all-gather the other's half of 33 GiB twice for each.
-    assert plan["exchanged_gib_per_update"] == pytest.approx(8 * 34, rel=0.1)
+    again = 1 - plan["unsharded_blocks"] / 80
+    assert plan["exchanged_gib_per_update"] == pytest.approx(8 * 34 * again, rel=0.1)
+    assert (plan["steps"], plan["tokens"]) == (1, 16 * 4096) and 60 < plan["estimated_seconds"] < 600
 
 
 def test_the_tables_compare_the_policies(tmp_path, capsys):
@@ -37,8 +41,10 @@ def test_the_tables_compare_the_policies(tmp_path, capsys):
     assert max(map(len, lines)) <= 100
     rows = [line.split() for line in lines]
     assert ["Frozen", "weights"] in [row[:2] for row in rows]
-    policies = {row[0]: row[1] for row in rows[-6:-1] if row}
-    assert policies == {"block": "3.38", "frozen_linear": "3.38", "ignored_states": "3.38", "none": "(does"}
+    policies = {row[0]: " ".join(row) for row in rows if row and row[0] in get_args(WrapPolicy)}
+    assert policies.keys() == set(get_args(WrapPolicy)) and "does not fit" in policies.pop("none")
+    assert all(re.search(r" 3\.\d\d .* [\d.]+ s$", row) for row in policies.values()), policies
+    assert lines[-1].startswith("Times are estimates")
 
 
 def test_what_does_not_fit_is_bad_input_with_a_way_out(tmp_path, capsys):

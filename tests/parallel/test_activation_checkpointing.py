@@ -24,26 +24,32 @@ FORCED = {  # A sharding, and the activation checkpointing of micro-batches of o
         "one block checkpointed": (Sharding(), ActivationPolicy(1)),
         "checkpointed, offloaded and tiled": (Sharding(), EVERY),
         "weights offloaded": (Sharding(cpu_offloaded_blocks=2), EVERY),
+        "all weights offloaded": (Sharding(cpu_offloaded_blocks=3, offloads_table=True), EVERY),
     },
     2: {
         "a replicated block": (Sharding("block", 2, replicated_blocks=1), EVERY),
+        "units of two, one kept": (Sharding("block", 2, unsharded_blocks=2, blocks_per_unit=2), EVERY),
+        "a block kept": (Sharding("ignored_states", 2, unsharded_blocks=1, offloads_table=True), ActivationPolicy(1)),
         "blocks, no prefetch": (Sharding("block", 2, prefetch=False), EVERY),
         "layers, no prefetch": (Sharding("frozen_linear", 2, prefetch=False), ActivationPolicy(3, 3)),
         "layers": (Sharding("frozen_linear", 2), ActivationPolicy(2, 1)),
         "sharded, weights offloaded": (Sharding("ignored_states", 2, cpu_offloaded_blocks=1, prefetch=False), EVERY),
     },
 }
+MOST = ("all weights offloaded", "units of two, one kept", "layers, no prefetch")
 
 
 def run_forced(jobs, report):
     results, make_plan = {}, Planner.plan
     for (setup, name), job in jobs.items():
         sharding, policy = FORCED[job.devices.count][name]
-        usual = ActivationPolicy(3) if sharding.cpu_offloaded_blocks else ActivationPolicy()
+        if policy == EVERY:
+            policy = replace(policy, recomputed_blocks=job.checkpoint.config.layers)
+        usual = ActivationPolicy(policy.recomputed_blocks) if sharding.cpu_offloaded_blocks else ActivationPolicy()
         forced = Plan.fields_of(sharding) | {"passes": [MicroBatchPlan(70, usual, 9), MicroBatchPlan(999, policy, 9)]}
 
         def plan(planner, share, forced=forced):
-            return replace(make_plan(planner, share), micro_batch_tokens=70, **forced)
+            return replace(make_plan(planner, share), micro_batch_tokens=70, stages=[], **forced)
 
         with mock.patch.object(Planner, "plan", plan):
             results[setup, name] = run(job, report)
@@ -58,6 +64,8 @@ def setups(small_run, untied_qwen, tmp_path_factory):
         "NF4, last two blocks": base | {"checkpoint_dir": untied_qwen, "quantize": "nf4", "lora_layers": 2},
         "experts": base | {"checkpoint_dir": write_variant("mixtral", tmp_path_factory.mktemp("mixtral"))},
         "parallel": base | {"checkpoint_dir": write_variant("gpt_neox", tmp_path_factory.mktemp("neox"))},
+        "recurrent": base | {"checkpoint_dir": write_variant("qwen3_5", tmp_path_factory.mktemp("qwen3_5"))},
+        "carry": base | {"checkpoint_dir": write_variant("gemma4", tmp_path_factory.mktemp("gemma4"))},
     }
 
 
@@ -70,6 +78,8 @@ def expected(setups, tmp_path_factory):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_saving_memory_never_changes_the_result(ranks, setups, expected, tmp_path):
     runs = {(setup, name): options for setup, options in setups.items() for name in FORCED[ranks]}
+    # The larger models take only the cases that combine the most.
+    runs = {key: options for key, options in runs.items() if key[0] not in ("recurrent", "carry") or key[1] in MOST}
     results = run_together(runs, ranks, tmp_path, run_forced)
     for (setup, name), result in results.items():
         assert result.plan.sharding == FORCED[ranks][name][0]

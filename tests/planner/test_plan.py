@@ -1,5 +1,6 @@
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ from litlora.model.transforms import ActivationPolicy
 from litlora.options.parser import parse_options
 from litlora.parallel.devices import Devices
 from litlora.planner import hardware
+from litlora.planner.cards import named_card
 from litlora.planner.describe import describe_plan
 from litlora.planner.hardware import GIB, Hardware, require_precision
 from litlora.planner.inputs import PlanInputs
 from tests import tiny
+
+PCIE, NVLINK = (named_card(name).speeds(torch.bfloat16) for name in ("rtx4090", "a100"))
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +30,12 @@ def planner(tmp_path_factory):
     write_json(folder / "config.json", {"model_type": "mistral"})
     checkpoint = Checkpoint.open(str(folder))
 
-    def make(gib, ranks=1, lengths=(300,) * 32, device="cuda", nodes=1, host_gib=math.inf, **options):
+    def make(gib, ranks=1, lengths=(300,) * 32, device="cuda", nodes=1, host_gib=math.inf, speeds=None, **options):
         inputs = PlanInputs(
             parse_options(folder, None, options)[0], checkpoint, tiny.random_examples(lengths, shared=0)
         )
         paths = FastPaths.assumed(inputs.empty_model("bf16-true"), device).used
-        machine = Hardware(gib * GIB, 0, host_gib * GIB, device, ranks, nodes, paths)
+        machine = Hardware(gib * GIB, 0, host_gib * GIB, device, ranks, nodes, paths, speeds)
         return inputs.fitting_planner("bf16-true", machine)
 
     return make
@@ -44,18 +48,39 @@ def plan(planner):
 
 @pytest.mark.slow
 def test_memory_is_saved_in_order_of_cost_and_the_limit_always_holds(plan):
-    plans = [plan(gib, 4, (1000,) * 16) for gib in (80, 24, 18, 14, 8, 6, 3)]
+    plans = [plan(gib, 4, (1000,) * 16, speeds=NVLINK) for gib in (80, 24, 12, 8, 3)]
     assert all(0.5 * p.memory_limit_gib < p.predicted_peak_gib < p.memory_limit_gib for p in plans[1:])
     assert all(p.memory.total_gib == p.predicted_peak_gib for p in plans)
-    roomy, smaller, checkpointing, partly, mostly, sharded, offloading = plans
+    roomy, smaller, *sharded, offloading = plans
     assert (roomy.wrap_policy, roomy.micro_batch_tokens, roomy.grad_checkpoint) == ("none", 3996, False)
     assert (smaller.wrap_policy, smaller.micro_batch_tokens, smaller.grad_checkpoint) == ("none", 1000, False)
-    assert checkpointing.wrap_policy == "none" and 0 < checkpointing.passes[0].savers.recomputed_blocks < 32
-    assert partly.wrap_policy == "block"
-    some, fewer, fewest = (p.sharding.replicated_blocks for p in (partly, mostly, sharded))
-    assert 32 > some > fewer >= fewest
-    assert partly.exchanged_gib_per_update < mostly.exchanged_gib_per_update
-    assert [p.streamed_blocks > 0 for p in plans] == [False] * 6 + [True] and offloading.host_gib > 1
+    assert all(p.wrap_policy != "none" for p in sharded)
+    assert [p.streamed_blocks > 0 for p in plans] == [False] * 4 + [True] and offloading.host_gib > 1
+    assert roomy.estimated_seconds < sharded[-1].estimated_seconds < offloading.estimated_seconds
+
+
+def test_the_link_decides_between_fsdp_and_a_pipeline(plan):
+    """One long row for each rank: a pipeline would stand idle for much of the step."""
+    rows = {"lengths": (4000,) * 8, "train.global_batch_size": 4}
+    fast, slow = (plan(13, 4, speeds=replace(NVLINK, link=link, network=link), **rows) for link in (2e11, 2e9))
+    assert fast.sharding.uses_fsdp and slow.wrap_policy == "pipeline"
+    assert 0 < fast.whole_blocks < 32 and slow.exchanged_gib_per_update < 0.1 * fast.exchanged_gib_per_update
+
+
+def test_a_named_policy_that_is_far_slower_says_so(plan):
+    rows = {"lengths": (200,) * 1600, "speeds": replace(PCIE, link=5e9, network=5e9)}
+    named, chosen = plan(10, 4, wrap_policy="block", **rows), plan(10, 4, **rows)
+    assert named.faster_policy == chosen.wrap_policy == "pipeline" and chosen.faster_policy is None
+    assert named.estimated_seconds > 3 * named.faster_seconds == pytest.approx(3 * chosen.estimated_seconds, rel=0.1)
+    assert plan(10, 4, wrap_policy="pipeline", **rows).faster_policy is None
+
+
+def test_named_fsdp_spends_spare_memory_on_fewer_all_gathers(plan):
+    rows = {"lengths": (200,) * 1600, "speeds": PCIE, "wrap_policy": "block"}
+    tight, some, roomy = (plan(gib, 4, **rows) for gib in (7, 12, 40))
+    assert tight.unsharded_blocks < some.unsharded_blocks < roomy.unsharded_blocks == 32
+    assert roomy.exchanged_gib_per_update == pytest.approx(13.6 * 3 / 4, rel=0.02)
+    assert plan(40, 4, optimize="memory", **rows).unsharded_blocks == 0
 
 
 def test_as_few_blocks_are_checkpointed_as_fit(planner):
@@ -82,9 +107,8 @@ def test_optimize_memory_takes_the_least_and_keeps_the_weights_on_the_device(pla
 
 
 def test_machines_each_hold_a_replica_if_they_can(plan):
-    assert plan(10, 8, nodes=2).shard_ranks == 4
-    assert plan(4.2, 8, nodes=2).shard_ranks == 8
-    assert plan(80, 8, nodes=2, wrap_policy="block").shard_ranks == 4
+    for policy in ("block", "pipeline"):
+        assert [plan(gib, 8, nodes=2, wrap_policy=policy).shard_ranks for gib in (10, 3.4)] == [4, 8]
 
 
 def test_explicit_options_are_obeyed(plan):
@@ -120,7 +144,9 @@ def test_a_refusal_says_what_would_fit(plan, gib, settings, remedy):
         (80, {}, r"^Plan: 1 x cuda in bfloat16 .* of 80.0 GiB\.\n  No sharding .*\n  No activation checkpointing"),
         (80, {"ranks": 2, "matmul": "int8"}, r"each device has its own replica .*\(--matmul int8\)"),
         (10, {}, r"layers are offloaded to the CPU.* pins \d\.\d GiB .* --quantize nf4"),
-        (10, {"ranks": 16, "nodes": 2}, r"FSDP shards \d+ of 32 layers over 8 devices .* with 2 replicas"),
+        (10, {"ranks": 16, "nodes": 2, "wrap_policy": "block"}, r"32 of 32 layers over 8 devices .* with 2 replicas"),
+        (10, {"ranks": 4, "wrap_policy": "pipeline"}, r"A pipeline of 4 stages .* 2 steps with 9,600 tokens, estim"),
+        (7, {"ranks": 4, "wrap_policy": "block", "lengths": (50,) * 999}, r"block is estimated to be .* times slower"),
         (80, {"ranks": 4, "optimize": "memory"}, r"no prefetch.* on 32 of 32 layers .* inputs of \d+ offloaded"),
         (24, {"lengths": (300,) * 99 + (60_000,)}, r"No activation .* of 60,000 tokens, gets .* MLP in tiles"),
     ],
@@ -195,11 +221,26 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeyp
     assert hardware.free_bytes(tiny.CPU, 2) == 2000
 
 
-def test_a_pipeline_has_a_stage_for_each_device_of_a_machine(planner):
-    chooser = planner(24, 8, nodes=2, wrap_policy="pipeline")
+def test_a_pipelines_stages_are_balanced_by_time_and_memory(plan):
+    rows = {"lengths": (500,) * 64, "wrap_policy": "pipeline", "train.global_batch_size": 32}
+    roomy, tight = plan(80, 4, **rows), plan(5.5, 4, **rows)
+    assert roomy.sharding.stages == (8, 8, 8, 8) and not roomy.grad_checkpoint and roomy.pipeline_micro_batches >= 12
+    activations = [stage.memory.activations_gib for stage in roomy.stages]
+    assert activations[0] > activations[1] > activations[2] and activations[0] > 2.5 * activations[3]
+    recomputed = [tight.of_rank(rank).passes[0].savers.recomputed_blocks for rank in range(4)]
+    assert recomputed[0] > recomputed[-1] == 0
+    assert max(tight.of_rank(rank).predicted_peak_gib for rank in range(4)) == tight.predicted_peak_gib < 5.5
+    # Blocks with no backward pass take half the time, so the first stages get more.
+    assert plan(80, 2, lora_layers=16, **rows).sharding.stages[0] > 18
+
+
+def test_a_pipeline_leaves_room_for_any_mixture_of_sizes(planner):
+    chooser = planner(6, 4, (300,) * 1999 + (8000,), wrap_policy="pipeline")
     chosen = chooser.plan()
-    sharding = chosen.sharding
-    assert [index for rank in range(4, 8) for index in sharding.blocks_of(sharding.stage_of(rank))] == list(range(32))
-    by_replica = chooser.packing(chosen).assign_to_ranks(chooser.workload.train, [0, 1, 2], 2)
-    assert sharding.data_parallel_size(8) == 2 and [len(own) for own in by_replica] == [4, 4]
-    assert chosen.wire_tokens(10) == chosen.wire_tokens(chosen.micro_batch_tokens) >= chosen.micro_batch_tokens
+    for index, stage in enumerate(chosen.stages):
+        needs = [
+            chooser.memory.running_and_waiting_gib(chosen.sharding, size.savers, size.tokens, stage=index)
+            for size in stage.passes
+        ]
+        assert len(needs) > 1 and sum(map(max, zip(*needs, strict=True))) <= 6
+    assert chosen.micro_batch_tokens < 1500 and chooser.tighter(chosen).sharding == chosen.sharding
