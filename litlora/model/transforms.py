@@ -7,7 +7,7 @@ Each one wraps what the earlier ones made, so they apply in this order:
 3. FSDP2 (`parallel/fsdp.py`), whose hooks run outside a block's `forward`.
 4. `offload_weights` and `offload_table`, before the weights are loaded.
 
-Generation adds `cache_adapter`, and inference on several devices moves each block's inputs through `wrap_forward`.
+Inference on several devices moves each block's inputs through `wrap_forward`.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from litlora.model import offloading
 from litlora.model.block import Block
 from litlora.model.gpt import GPT
 from litlora.model.layers import Activation, Embedding, Norm
-from litlora.model.lora import LoRALinear, linear_layers
+from litlora.model.lora import linear_layers
 from litlora.model.rope import Rotation
 from litlora.ops.matmul import Recomputation
 
@@ -53,7 +53,6 @@ _FUNCTORCH_SETTINGS = {
     "ban_recompute_long_fusible_chains": False,
     "autograd_cache_allow_custom_autograd_functions": True,
 }
-_ADAPTER_METHODS = ("_a", "_scaled_b", "_gain")  # Of a `LoRALinear`. Their results depend on no token
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Tensor], *arguments: Any) -> None:
@@ -241,17 +240,3 @@ def offload_table(table: Embedding) -> None:
     """Keep an embedding on the CPU, and copy only the rows that are looked up. Reading the ids waits for the device."""
     table.weight = nn.Parameter(offloading.host_tensor(table.weight, torch.device("cpu")), requires_grad=False)
     wrap_forward(table, lambda forward, ids, *others: forward(ids.cpu(), *others).to(ids.device))
-
-
-# Generation
-
-
-def cache_adapter(layer: LoRALinear, matrices: bool = True) -> None:
-    """While an adapter does not change: compute DoRA's gains only once, and with `matrices` the casts of A and B."""
-    for method in _ADAPTER_METHODS if matrices else ("_gain",):
-        setattr(layer, method, functools.cache(torch.no_grad()(getattr(layer, method))))
-
-
-def uncache_adapter(layer: LoRALinear) -> None:
-    for method in _ADAPTER_METHODS:
-        vars(layer).pop(method, None)
