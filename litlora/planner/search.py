@@ -88,9 +88,8 @@ class Search:
         layouts = [self._timed(sharding, budget) for sharding in replicated]
         if not self._unbeatable(best := _preferred(layouts)):
             # With replicated adapters, FSDP has nothing to do for a replicated block.
-            lighter = [
-                replace(one, wrap_policy="ignored_states") for one in sharded if policy == "auto" and self._frozen
-            ]
+            both = policy == "auto" and self._frozen
+            lighter = [replace(sharding, wrap_policy="ignored_states") for sharding in sharded if both]
             layouts += [self._fastest_fsdp(sharding, policy == "auto", budget) for sharding in sharded + lighter]
             if not any(layouts) and (replicated or sharded):
                 ladders = self._slow_ladders((replicated + sharded)[-1], policy)
@@ -121,9 +120,8 @@ class Search:
         no_stages = policy == "pipeline" and not self._stage_counts(policy)
         if policy not in ("auto", "none") and self._hardware.ranks > 1 and not no_stages:
             return []
-        return (
-            list(dict.fromkeys([Sharding(), self._split()])) if self._hardware.device_type == "cuda" else [Sharding()]
-        )
+        on_cuda = self._hardware.device_type == "cuda"  # Other devices share the CPU's memory.
+        return list(dict.fromkeys([Sharding(), self._split() if on_cuda else Sharding()]))
 
     def _sharded(self, policy: str) -> list[Sharding]:
         """Within each machine, and across all."""
