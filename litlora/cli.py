@@ -40,7 +40,7 @@ class Command:
     common: str = ""  # The options that the short help explains, separated by spaces. Empty for all of them
     method: Method | None = None
     json_help: str | None = None  # Adds --json to a run's options
-    own_flags: Sequence[Option] = ()
+    own_flags: Sequence[Option] = ()  # Further ones that only this command has
 
     @property
     def extra_flags(self) -> list[Option]:
@@ -113,12 +113,13 @@ COMMANDS = {
         own_flags=[Option("grid", dict[str, Any], None, _GRID_HELP)],
     ),
     "plan": Command(
-        "Predict a run's memory and settings, without downloading the weights.",
+        "Predict a run's memory, time and settings, without downloading the weights.",
         FinetuneOptions,
         "[MODEL]",
-        ["Qwen/Qwen3-8B --data train.jsonl", "Qwen/Qwen3-32B --devices 4 --memory_limit 24 --quantize nf4"],
-        "data.path config devices memory_limit quantize train.max_seq_length method json",
+        ["Qwen/Qwen3-8B --data train.jsonl", "Qwen/Qwen3-32B --devices 4 --gpu rtx4090"],
+        "data.path config devices gpu memory_limit quantize train.max_seq_length method json",
         json_help="Print the plan as JSON.",
+        own_flags=[Option("gpu", str | None, None, "Plan for this card, such as `rtx4090`, `a10g` or `h100`.")],
     ),
     "download": Command(
         "Download a model's config, tokenizer and weights.", DownloadOptions, "REPO_ID", [_MODEL, "list"]
