@@ -98,7 +98,7 @@ class Stage:
         return self._model.finish(self._run_blocks(inputs, batch, caches), batch)
 
     def _run_blocks(self, inputs: Carry, batch: Batch, caches: Sequence[Any] | None = None) -> Carry:
-        carry = self._model.embed(batch) if self.is_first else dict(inputs)
+        carry = self._model.embed(batch, caches) if self.is_first else dict(inputs)
         return self._model.run_blocks(carry, batch, self.blocks, caches)
 
     @torch.no_grad()
