@@ -60,6 +60,7 @@ class Ranks:
         if self.count > 1:
             self._cpu_group = dist.new_group(backend="gloo")
             # Kept for reuse, since each of NCCL's groups takes memory on the device.
+            self._meshes: dict[int, DeviceMesh] = {}
             self._subgroups: dict[object, dist.ProcessGroup | None] = {(tuple(range(self.count)),): dist.group.WORLD}
 
     def setup_module(self, model: Model, parallelize: Callable[[Model], Model]) -> nn.Module:
@@ -74,6 +75,8 @@ class Ranks:
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
         """Under HSDP, neighbouring ranks share a replica, so that all-gathers stay inside a machine."""
+        if shard_ranks in self._meshes:  # A sweep asks again for each trial, and NCCL's groups take memory.
+            return self._meshes[shard_ranks]
         if shard_ranks == self.count:
             mesh = self.fabric.strategy.device_mesh["data_parallel"]  # type: ignore[attr-defined]
         else:
@@ -81,6 +84,7 @@ class Ranks:
             mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
         for group in mesh.get_all_groups():
             set_timeout(PATIENCE, group)
+        self._meshes[shard_ranks] = mesh
         return mesh
 
     def subgroup(self, groups: Iterable[Iterable[int]]) -> dist.ProcessGroup | None:

@@ -24,11 +24,30 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def load_frozen(
-    model: GPT, checkpoint: WeightedCheckpoint, device: torch.device, on_loaded: OnLoaded | None = None
+    model: GPT,
+    checkpoint: WeightedCheckpoint,
+    device: torch.device,
+    on_loaded: OnLoaded | None = None,
+    loaded: Mapping[str, Tensor] = {},
 ) -> None:
-    """Give a model on the meta device its memory, and read only this rank's rows of the frozen weights into it."""
+    """Give a model on the meta device its memory, and read only this rank's rows of the frozen weights into it.
+
+    It shares those that are `loaded` already, from `frozen_tensors` of a model with the same sharding.
+    """
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
+    shared: dict[Tensor, Tensor] = {own[name]: tensor for name, tensor in loaded.items()}
+    if shared:
+        model._apply(lambda tensor: shared.get(tensor, tensor))
     allocate(model, device)
-    fill_frozen(model, checkpoint, {name for name, p in model.named_parameters() if not p.is_meta}, on_loaded)
+    names = {name for name, parameter in model.named_parameters() if not parameter.is_meta} - loaded.keys()
+    fill_frozen(model, checkpoint, names, on_loaded)
+
+
+def frozen_tensors(model: GPT, device: torch.device) -> dict[str, Tensor]:
+    """Those on the device. Weights that are offloaded are left out, since a new model pins its own memory for them."""
+    frozen: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+    frozen |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(".tables")}
+    return {name: tensor.detach() for name, tensor in frozen.items() if tensor.device.type == device.type}
 
 
 def leave_on_meta(tensors: Iterable[Tensor]) -> None:

@@ -32,12 +32,13 @@ def fit(
     callbacks: Callbacks,
     stop: StopRequest,
     report: Report,
+    until: int | None = None,  # The last step to make for now, in a sweep
 ) -> Ending:
     """Run the optimizer steps that remain, with the validations and checkpoints between them. Returns why it ended."""
     options, data, ranks = trainer.inputs.options, trainer.inputs.train, trainer.ranks
     steps, slowdowns = count_steps(data, options.train), SlowdownDetector(data.lengths, ranks, metrics, report)
 
-    for global_batch in itertools.islice(global_batches(data, options.train, options.data_seed), metrics.step, None):
+    for global_batch in itertools.islice(global_batches(data, options.train, options.data_seed), metrics.step, until):
         if validator.is_due():
             validator.run()
         with metrics.waiting:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
@@ -38,13 +40,21 @@ from litlora.train.validation import Samples, Validator
 _MAX_RESTARTS = 3
 _TO_CONTINUE = "To continue, run it again with --resume true (in Python, resume=True)."
 
+Work = Callable[[Job, Ranks, Report], Result]  # What the ranks do once they agree: one run, or a sweep
 
-def run_job(job: Job, report: Report) -> Result:
+
+def _train(job: Job, ranks: Ranks, report: Report) -> Result:
+    report(describe_optimizer(job.options, is_auto=bool(job.identity.chosen)))
+    with contextlib.ExitStack() as stack:
+        return Run(job, set_up(job, ranks, report), stack, report).train()
+
+
+def run_job(job: Job, report: Report, work: Work = _train) -> Result:
     """Runs in the caller's process. Unless a launcher owns the ranks, running out of memory restarts them."""
     if job.early_outcome is not None and not job.devices.launcher:
         return job.return_early()
     try:
-        return _launch(job, report) if job.devices.launcher else _launch_with_restarts(job, report)
+        return _launch(job, report, work) if job.devices.launcher else _launch_with_restarts(job, report, work)
     except TrainingError as error:
         if not isinstance(error, Diverged) and (state := newest_state(job.out_dir)[0]):
             gap = "\n\n" if "\n" in str(error) else " "
@@ -52,11 +62,11 @@ def run_job(job: Job, report: Report) -> Result:
         raise
 
 
-def _launch_with_restarts(job: Job, report: Report) -> Result:
+def _launch_with_restarts(job: Job, report: Report, work: Work) -> Result:
     failure = None
     while True:
         try:
-            return _launch(job, report)
+            return _launch(job, report, work)
         except OptionError:
             if failure is None:
                 raise
@@ -70,17 +80,17 @@ def _launch_with_restarts(job: Job, report: Report) -> Result:
         report(f"{str(failure).partition('.')[0]}, so the run starts again from {start} with a tighter plan.")
 
 
-def _launch(job: Job, report: Report) -> Result:
+def _launch(job: Job, report: Report, work: Work) -> Result:
     if job.devices.count > 1 and not job.devices.launcher:
         release_memory()
-        return launch(run, job, job.devices.count, job.devices.type, report)
+        return launch(functools.partial(run, work=work), job, job.devices.count, job.devices.type, report)
     try:
-        return run(job, report)
+        return run(job, report, work)
     finally:
         release_memory()
 
 
-def run(job: Job, report: Report) -> Result:
+def run(job: Job, report: Report, work: Work = _train) -> Result:
     """What each rank runs: set-up, then the loop."""
     ranks = Ranks(job.devices)
     job = _agree_on_job(job, ranks)
@@ -90,14 +100,12 @@ def run(job: Job, report: Report) -> Result:
         identity, options = job.identity.continuing(job.state.identity, job.options)
         job = replace(job, identity=identity, options=options)
     say = report if ranks.index == 0 else lambda event: None
-    say(describe_optimizer(job.options, is_auto=bool(job.identity.chosen)))
     try:
         with (
             Watchdog(ranks.count, job.options.train.hang_timeout, report),
             memory.configure_allocator(job.options.memory_limit, ranks.device, say),
-            contextlib.ExitStack() as stack,
         ):
-            return _Run(job, set_up(job, ranks, say), stack, say).train()
+            return work(job, ranks, say)
     except (RuntimeError, MemoryError) as error:
         if not (cause := out_of_memory_cause(error)):
             raise
@@ -121,7 +129,7 @@ def _agree_on_job(job: Job, ranks: Ranks) -> Job:
     return replace(job, out_dir=out_dir, state=state, early_outcome=early_outcome)
 
 
-class _Run:
+class Run:
     """What the loop needs beside the model, and what follows the loop. Every rank makes the same calls."""
 
     def __init__(self, job: Job, trainer: Trainer, stack: contextlib.ExitStack, report: Report) -> None:
@@ -133,6 +141,7 @@ class _Run:
         self._logger = stack.enter_context(contextlib.closing(RunLogger(options, job.out_dir / LOGS, report)))
         if ranks.index == 0:
             ranks.fabric.loggers.append(self._logger)
+            stack.callback(ranks.fabric.loggers.remove, self._logger)
         self._metrics = metrics = self._new_metrics(history)
         write_model = functools.partial(write_model_files, model, job.checkpoint, job.tokenizer, options)
         identity = job.identity.with_precision(trainer.plan.precision)
@@ -178,19 +187,33 @@ class _Run:
             self._ranks.barrier()  # The first rank to raise ends the others.
             raise
 
+    def train_until(self, step: int, rows: int) -> float:
+        """A part of the run, for a sweep. It leaves a checkpoint, and returns the loss on that many validation rows.
+
+        If the run has diverged, that is infinite and nothing is saved.
+        """
+        ending = self._fit(step)
+        with self._metrics.paused():
+            if ending == "signal" or (loss := self._validator.loss(rows)) is None:
+                self._interrupt()
+            if self._metrics.divergence.found or not math.isfinite(loss):
+                return math.inf
+            if step == self._metrics.steps and self._metrics.divergence.found_at_the_end():
+                return math.inf
+            self._save_and_wait()
+        return loss
+
+    def _fit(self, until: int | None = None) -> Ending:
+        with self._metrics.paused():
+            if self._metrics.step:
+                self._samples.load_before()
+            elif not self._job.restarts:  # After a restart, memory is known to be short.
+                self._samples.answer_before()
+        helpers = self._metrics, self._validator, self._checkpointer, self._callbacks
+        return fit(self._trainer, *helpers, self._stop, self._report, until)
+
     def _train(self) -> Result:
-        metrics, samples = self._metrics, self._samples
-        may_generate = not self._job.restarts  # After a restart, memory is known to be short.
-        with metrics.paused():
-            if metrics.step:
-                samples.load_before()
-            elif may_generate:
-                samples.answer_before()
-
-        ending = fit(
-            self._trainer, metrics, self._validator, self._checkpointer, self._callbacks, self._stop, self._report
-        )
-
+        metrics, ending = self._metrics, self._fit()
         with metrics.paused():
             self._raise_if_failed(ending)
             adapter_step = self._stop_early(ending) if ending != "complete" else metrics.step
@@ -199,8 +222,8 @@ class _Run:
             if val_loss is None and self._signal():
                 self._interrupt()
         result = self._result(ending, adapter_step, val_loss)
-        if not self._signal() and may_generate:
-            samples.answer_after()
+        if not self._signal() and not self._job.restarts:
+            self._samples.answer_after()
         if self._ranks.index == 0:
             self._write_report(result)  # Before summary.json, which marks the run as finished.
             try:

@@ -1,7 +1,8 @@
 """From a job to a loaded model: checking the fast paths, planning, loading, and checking the loaded model."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from litlora.options.run import Precision
 from litlora.parallel.devices import release_memory
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.launch import Report
-from litlora.parallel.shards import assign, initialise_adapters, load_frozen
+from litlora.parallel.shards import OnLoaded, assign, frozen_tensors, initialise_adapters, load_frozen
 from litlora.parallel.watchdog import heartbeat
 from litlora.planner.describe import describe_plan
 from litlora.planner.hardware import Hardware, named_fast_paths, native_precision, require_precision
@@ -64,16 +65,36 @@ def _load(job: Job, precision: Precision, ranks: Ranks, first_batch: GlobalBatch
         heartbeat()
         report(Working("Loading", done, total, "B"))
 
-    def load_weights(model: GPT) -> None:
-        load_frozen(model, job.checkpoint, ranks.device, show_loading)
-        initialise_adapters(model, job.options.seed)
-        assign(model, starting_values(job.options, job.checkpoint, job.tokenizer, model))
-
+    load_weights = functools.partial(_load_weights, job, ranks, show_loading, {})
     trainer = Trainer(job.inputs, planner, plan, ranks, load_weights, forward_backward)
     if plan.cuda_graphs and not fast_paths.record_check("cuda_graphs", _warm_up_graphs(trainer, first_batch)):
         trainer.drop_graphs()
         release_memory()
     return trainer
+
+
+def _load_weights(job: Job, ranks: Ranks, on_loaded: OnLoaded, loaded: Mapping[str, Tensor], model: GPT) -> None:
+    load_frozen(model, job.checkpoint, ranks.device, on_loaded, loaded)
+    initialise_adapters(model, job.options.seed)
+    assign(model, starting_values(job.options, job.checkpoint, job.tokenizer, model))
+
+
+class LoadedModel:
+    """A trainer's frozen weights and plan, for later jobs that differ only in their adapters and how they train."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._ranks, self._planner, self._plan = trainer.ranks, trainer.planner, trainer.plan
+        self._frozen = frozen_tensors(trainer.model, trainer.ranks.device)
+
+    def trainer(self, job: Job) -> Trainer:
+        """Nothing may refer to the last one any more, or both would hold memory."""
+        release_memory()
+        load_weights = functools.partial(_load_weights, job, self._ranks, lambda *_: heartbeat(), self._frozen)
+        trainer = Trainer(job.inputs, self._planner, self._plan, self._ranks, load_weights, forward_backward)
+        first_batch = next(global_batches(job.train, job.options.train, job.options.data_seed))
+        if self._plan.cuda_graphs and _warm_up_graphs(trainer, first_batch):
+            trainer.drop_graphs()
+        return trainer
 
 
 def _checked_plan(job: Job, precision: Precision, ranks: Ranks, fast_paths: FastPaths) -> tuple[Planner, Plan]:

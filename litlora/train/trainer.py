@@ -65,7 +65,7 @@ class Trainer:
         load_weights: Callable[[GPT], None],
         forward_backward: Callable[[Fabric, AdapterOptimizer, Callable[[Batch], Tensor], Batch], None],
     ) -> None:
-        self.inputs, self.plan, self.ranks, self._planner = inputs, plan, ranks, planner
+        self.inputs, self.plan, self.ranks, self.planner = inputs, plan, ranks, planner
         self.model = inputs.empty_model(plan.precision)
         parallelize = functools.partial(self._parallelize, load_weights)
         self._stage = stage = Stage(self.model, plan.sharding, ranks) if plan.stages else None
@@ -97,7 +97,7 @@ class Trainer:
         return model
 
     def _apply_plan(self, plan: Plan) -> None:
-        self.plan, self.packing = plan, self._planner.packing(plan)
+        self.plan, self.packing = plan, self.planner.packing(plan)
         self._own_plan, self._graphs = plan.of_rank(self.ranks.index), None
         if self._pipeline is not None:
             self._pipeline.release_graphs()
@@ -105,7 +105,7 @@ class Trainer:
             self._graphs = CudaGraphs(self._forward_backward, self.ranks.device, self.empty_micro_batch(-1).batch)
         self.optimizer.keep_cast_adapters(plan.casts_adapters_once and not self.model.lora.every_weight)
         if self._heap is not None:
-            block_bytes = self._planner.memory.without_gradients(plan.micro_batch_tokens)
+            block_bytes = self.planner.memory.without_gradients(plan.micro_batch_tokens)
             self._heap.set_limits(self._own_plan.predicted_peak_gib, block_bytes)
 
     def drop_graphs(self) -> None:
@@ -113,7 +113,7 @@ class Trainer:
 
     def tighten(self) -> bool:
         """Switch to a plan that needs less memory. Returns whether there was one."""
-        plan = self._planner.tighter(self.plan)
+        plan = self.planner.tighter(self.plan)
         if plan is not None:
             self._apply_plan(plan)
         return plan is not None

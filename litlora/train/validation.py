@@ -177,7 +177,7 @@ class Validator:
         rows = len(self._order) if final else self._rows if self._metrics.step else self._first_rows
         with self._metrics.paused():
             began = time.perf_counter()
-            if (loss := self._loss(self._examples, rows)) is None:
+            if (loss := self.loss(rows)) is None:
                 return None
             if (scores := self._scores(self._examples, rows) if self._callbacks.has_metrics else {}) is None:
                 return None
@@ -206,8 +206,10 @@ class Validator:
         prompts = [self._samples.tokenizer.decode(prompt) for prompt, _ in pairs]
         return self._callbacks.score(prompts, [self._samples.decode(answer) for _, answer in pairs], answers)
 
-    def _loss(self, examples: Examples, rows: int) -> float | None:
-        total, targets = 0.0, 0
+    def loss(self, rows: int) -> float | None:
+        """Of that many validation rows, without logging it. None if a signal cuts it short."""
+        examples, total, targets = self._examples, 0.0, 0
+        assert examples is not None
         try:
             for part in self._parts(rows):
                 if any(self._ranks.gather(self._stop.signal)):
