@@ -10,6 +10,7 @@ from torch import Tensor
 
 from litlora.batch import Batch
 from litlora.data.batches import GlobalBatch, count_steps, global_batches
+from litlora.parallel.fsdp import kept_unsharded
 from litlora.parallel.launch import Report, StopRequest
 from litlora.parallel.watchdog import heartbeat
 from litlora.train.callbacks import Callbacks
@@ -66,9 +67,10 @@ def accumulate_gradients(trainer: Trainer, global_batch: GlobalBatch, metrics: M
     if trainer.plan.wrap_policy == "pipeline":  # Its stages work on several micro-batches at once.
         trainer.accumulate_pipelined(micro_batches, metrics.waiting)  # The last stage calls `forward_backward`.
     else:
-        for micro_batch in micro_batches:
-            trainer.accumulate(micro_batch)  # Calls `forward_backward`, or replays its CUDA graph.
-            heartbeat()
+        with kept_unsharded(trainer.model, trainer.plan.sharding):  # What FSDP all-gathers only once a step
+            for micro_batch in micro_batches:
+                trainer.accumulate(micro_batch)  # Calls `forward_backward`, or replays its CUDA graph.
+                heartbeat()
     return len(micro_batches)
 
 

@@ -101,6 +101,7 @@ def _checked_plan(job: Job, precision: Precision, ranks: Ranks, fast_paths: Fast
     """A plan that compiles or uses CUDA graphs only if they work here."""
     release_memory()
     hardware = min(ranks.gather(Hardware.present(ranks.device, job.devices, fast_paths, job.options.memory_limit)))
+    hardware = job.inputs.measured(hardware, precision, ranks)
     while True:
         planner = job.inputs.fitting_planner(precision, replace(hardware, fast_paths=fast_paths.used))
         plan = planner.plan(_RESTART_BUDGET_FACTOR**job.restarts)

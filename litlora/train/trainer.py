@@ -22,10 +22,9 @@ from litlora.model.transforms import (
     compile_between_linears,
     compile_blocks,
     keep_compiled_code,
-    offload_weight,
 )
 from litlora.parallel.fabric import Ranks
-from litlora.parallel.fsdp import reshard, shard
+from litlora.parallel.fsdp import offload, reshard, shard
 from litlora.parallel.launch import Report
 from litlora.parallel.pipeline import Pipeline
 from litlora.parallel.stage import Stage
@@ -91,8 +90,7 @@ class Trainer:
         self._checkpointing = ActivationCheckpointing(model, device, first_block=first_block)
         if sharding.uses_fsdp:
             shard(model, self.ranks.mesh(sharding.shard_ranks), sharding)  # FSDP2
-        for layer in sharding.offloaded_layers(model):
-            offload_weight(layer, device)
+        offload(model, sharding, device, self.ranks.index)
         load_weights(model)
         return model
 
