@@ -59,7 +59,7 @@ class Ranks:
         self.index, self.device = self.fabric.global_rank, self.fabric.device
         if self.count > 1:
             self._cpu_group = dist.new_group(backend="gloo")
-            # Kept for reuse, since each of NCCL's groups takes memory on the device.
+            # Kept for reuse, since each of NCCL's groups takes memory on the device, and a sweep asks again.
             self._meshes: dict[int, DeviceMesh] = {}
             self._subgroups: dict[object, dist.ProcessGroup | None] = {(tuple(range(self.count)),): dist.group.WORLD}
 
@@ -75,7 +75,7 @@ class Ranks:
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
         """Under HSDP, neighbouring ranks share a replica, so that all-gathers stay inside a machine."""
-        if shard_ranks in self._meshes:  # A sweep asks again for each trial, and NCCL's groups take memory.
+        if shard_ranks in self._meshes:
             return self._meshes[shard_ranks]
         if shard_ranks == self.count:
             mesh = self.fabric.strategy.device_mesh["data_parallel"]  # type: ignore[attr-defined]

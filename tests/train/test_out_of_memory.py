@@ -60,10 +60,10 @@ def test_unsharded_ranks_redo_it_together(options, roomy, tmp_path):
     torch.testing.assert_close(outcome_of(tmp_path), outcome_of(roomy.out_dir), atol=5e-5, rtol=0)
 
 
-def run_short_of_memory_at_first(job, report):
+def run_short_of_memory_at_first(job, report, work):
     if not job.restarts:
         shrink_memory(rank=1)
-    return run(job, report)
+    return run(job, report, work)
 
 
 @pytest.mark.slow
