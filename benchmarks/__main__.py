@@ -10,6 +10,7 @@ BENCHMARKS = {
     "gpu": ("gpu:main", "For a GPU machine, in under ten minutes: tests, peers, memory, generation and profiles"),
     "counts": ("counts:main", "Captures, kernels, bytes, host time and peaks on a pretend H100, beside their targets"),
     "speed": ("speed:main", "Training beside each peer that is installed, other settings, wrap policies, a short run"),
+    "links": ("links:main", "Wrap policies on two CPU ranks, on loopback and a throttled link, beside FSDP2 with PEFT"),
     "families": ("families:families", "Other architectures beside Transformers with PEFT"),
     "full": ("families:full", "Full fine-tuning beside Transformers"),
     "generation": ("generation:main", "Generation beside Transformers"),
