@@ -3,7 +3,7 @@
 import torch
 
 from litlora.batch import Batch, Piece
-from litlora.ops import activation, rotate
+from litlora.ops import activation, rotate, scan
 from litlora.ops.attention import decode_attention_reference
 from litlora.ops.triton import decode as decode_triton
 from litlora.ops.triton import quantised as quantised_triton
@@ -50,6 +50,16 @@ def check_attention(heads, groups, size, window, cap, dtype, device):
     assert_close(decode_triton.decode_attention(*on_device, window, 0.4, cap), expected)
 
 
+def check_delta_step(dtype, device):
+    q, k, v = torch.randn(2, 3 + 3 + 6, 40).to(device, dtype).split([3, 3, 6], 1)
+    inputs = q[..., :12], k[..., :12], v, -torch.rand(2, 6).to(device), torch.rand(2, 6).to(device, dtype)
+    expected = torch.randn(2, 6, 12, 40).to(device)
+    ours = expected.clone()
+    y = decode_triton.gated_delta_step(*inputs, ours, 1e-6)
+    assert_close(y, scan.gated_delta_step_reference(*inputs, expected))
+    assert_close(ours, expected)
+
+
 def check_activation(gate, dtype, device):
     x = (3 * torch.randn(3, 2 * 1100)).to(device, dtype)
     assert_close(decode_triton.gated_activation(x, *gate), activation.gated_activation_reference(x.double(), *gate))
@@ -68,5 +78,6 @@ if __name__ == "__main__":  # With TRITON_INTERPRET=1, which has no bfloat16
     for dtype in (torch.float32, torch.float16):
         for sizes in HEADS:
             check_rotate_and_cache(*sizes, dtype, "cpu")
+        check_delta_step(dtype, "cpu")
         for gate in GATES:
             check_activation(gate, dtype, "cpu")

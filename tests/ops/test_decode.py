@@ -57,6 +57,7 @@ def test_the_kernels_between_the_matmuls_equal_their_references(dtype):
     torch.manual_seed(0)
     for sizes in cases.HEADS:
         cases.check_rotate_and_cache(*sizes, dtype, "cuda")
+    cases.check_delta_step(dtype, "cuda")
     for gate in cases.GATES:
         cases.check_activation(gate, dtype, "cuda")
     for sizes in cases.ATTENTIONS if dtype.itemsize == 2 and torch.cuda.get_device_capability()[0] >= 8 else ():

@@ -124,7 +124,7 @@ def gated_activation_kernel(
     up = tl.load(gates + (1 if INTERLEAVED else width), column < width, 0.0)
     if KIND == "clamped_swiglu":
         gate, up = tl.minimum(gate, _LIMIT), (tl.clamp(up.to(tl.float32), -_LIMIT, _LIMIT) + 1).to(up.dtype)
-        share = tl.sigmoid(_SLOPE * gate)
+        share = tl.sigmoid(gate * _SLOPE)
     elif KIND == "silu":
         share = tl.sigmoid(gate)
     elif KIND == "gelu":
