@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ from litlora.families.settings import Unsupported
 from litlora.files import read_json
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.model.gpt import GPT
+from litlora.model.layers import Embedding
 from litlora.model.lora import LoRALinear
 from litlora.quant.format import QuantFormat
 from litlora.quant.quantise import chosen_format
@@ -166,7 +168,7 @@ class Checkpoint:
             if module is model.head and self.config.tied_head and kind == "weight":
                 parts = {"embedding": len(parameter)}
             else:
-                parts = module.parts if isinstance(module, LoRALinear) else {"": len(parameter)}
+                parts = module.parts if isinstance(module, LoRALinear | Embedding) else {"": len(parameter)}
             columns = (module.inputs,) if isinstance(module, LoRALinear) and kind == "weight" else parameter.shape[1:]
             yield name, {f"{self.stored_module(path, part)}.{kind}": (n, *columns) for part, n in parts.items()}
 
@@ -249,6 +251,20 @@ class WeightedCheckpoint(Checkpoint):
             for name, layer in packable_layers(model)
             for stored in stacks[f"{name}.weight"]
         }
+
+    def stored_shapes(self, model: GPT) -> Iterator[tuple[str, dict[str, tuple[int, ...]]]]:
+        for parameter, shapes in super().stored_shapes(model):
+            if parameter.startswith("layer_inputs."):
+                shapes = dict(shard for name, shape in shapes.items() for shard in self._shards(name, shape).items())
+            yield parameter, shapes
+
+    def _shards(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """A table that is too large for one file is stored as `shard_0`, `shard_1` and so on."""
+        names = (f"{name.removesuffix('.weight')}.shard_{index}.weight" for index in itertools.count())
+        rows = {shard: self.tensors[shard].shape[0] for shard in itertools.takewhile(self.tensors.__contains__, names)}
+        return (
+            {shard: (n, *shape[1:]) for shard, n in rows.items()} if sum(rows.values()) == shape[0] else {name: shape}
+        )
 
     def stored_parameters(self, model: GPT) -> Iterator[tuple[str, list[Weight]]]:
         for parameter, shapes in self.stored_shapes(model):

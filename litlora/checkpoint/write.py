@@ -137,7 +137,7 @@ def write_whole_model(folder: Path, model: GPT, checkpoint: WeightedCheckpoint, 
     It stays in float32, since rounding to 16 bits could undo what a short run has learned.
     """
     tensors = list(_trained(model, checkpoint, functools.lru_cache(1)(values.__getitem__)))
-    if checkpoint.family.section is not None:  # The rest of a multimodal model, which we never ran
+    if checkpoint.family.unloaded:  # Such as the rest of a multimodal model, which we never ran
         written = {tensor.name for tensor in tensors} | {checkpoint.stored_module("head") + ".weight"}
         rest = {name: stored for name, stored in checkpoint.tensors.items() if name not in written}
         tensors += [copied(name, stored, torch.float32 if stored.is_float else None) for name, stored in rest.items()]
@@ -150,6 +150,9 @@ def _trained(model: GPT, checkpoint: WeightedCheckpoint, value_of: Callable[[str
         yield value_of(parameter)[rows]
 
     for parameter, shapes in checkpoint.stored_shapes(model):
+        if not model.get_parameter(parameter).requires_grad:  # What Transformers holds as a buffer
+            yield from (copied(name, checkpoint.tensors[name], torch.float32) for name in shapes)
+            continue
         first = 0
         for name, shape in shapes.items():
             rows = functools.partial(pieces, parameter, slice(first, first + shape[0]))
