@@ -70,14 +70,12 @@ def target_settings(model: GPT, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def adaptable_layers(model: GPT) -> dict[str, LoRALinear]:
-    """Those of the blocks, and the head."""
-    modules = (*model.blocks.named_modules(prefix="blocks"), ("head", model.head))
-    return {name: layer for name, layer in modules if isinstance(layer, LoRALinear)}
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoRALinear)}
 
 
 def block_of(layer: str) -> int:
-    """-1 for the head."""
-    return int(layer.split(".")[1]) if layer.startswith("blocks.") else -1
+    """A layer before the blocks counts with the first. One after them, such as the head, gives -1."""
+    return int(layer.split(".")[1]) if layer.startswith("blocks.") else 0 if layer.startswith("layer_inputs.") else -1
 
 
 def with_stacked_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ def adapting(targets: Collection[Target], lora: LoRAConfig, checkpoint: Checkpoi
     """`lora`, with adapters on these parts and no others."""
     by_block: list[set[str]] = [set() for _ in range(checkpoint.config.layers)]
     for name, part in targets:
-        if name != "head":
+        if block_of(name) >= 0:
             by_block[block_of(name)].add(part)
     first_layer = next((index for index, parts in enumerate(by_block) if parts), len(by_block))
     parts = frozenset(part for _, part in targets)
@@ -54,7 +54,7 @@ def with_named_targets(lora: LoRAConfig, given: str | Sequence[str], checkpoint:
         if not found:
             raise _no_such_module(entry, checkpoint, {names[0].rpartition(".")[2] for names in paths.values()})
         chosen |= found
-    chosen = {target for target in chosen if target[0] == "head" or block_of(target[0]) >= lora.first_layer}
+    chosen = {target for target in chosen if not 0 <= block_of(target[0]) < lora.first_layer}
     if not chosen:
         raise OptionError("lora_target_modules names no module of the layers that lora_layers leaves. Change either.")
     if lora.dora and any(part == "router" for _, part in chosen):
