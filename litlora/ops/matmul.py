@@ -15,6 +15,7 @@ from litlora.ops import eight_bit, quantised_matmul
 from litlora.ops.kernels import uses
 from litlora.quant.format import named_format
 
+_TILE_ROWS = 32
 _recomputing = ContextVar("recomputing", default=False)
 
 
@@ -192,7 +193,17 @@ def backward_product(
 
 
 def exact_product(x: Tensor, weight: Tensor, xa: Tensor | None, b: Tensor | None) -> Tensor:
+    if x.is_cpu and _suits_tiles(x, weight):
+        tiles = weight.view(-1, _TILE_ROWS, weight.shape[1])
+        y = torch.bmm(x.expand(len(tiles), -1, -1), tiles.mT).transpose(0, 1).reshape(len(x), -1)
+        return y if xa is None or b is None else y.addmm_(xa, b.T)
     return x @ weight.T if xa is None or b is None else (xa @ b.T).addmm_(x, weight.T)
+
+
+def _suits_tiles(x: Tensor, weight: Tensor) -> bool:
+    """For a few tokens, a CPU's matmul mostly repacks the weight. A tile of rows at a time, that stays in its cache."""
+    is_large = weight.numel() >= 2**23 and len(weight) % _TILE_ROWS == 0 and weight.is_contiguous()
+    return is_large and 1 < len(x) <= 64 and x.dtype == torch.float32
 
 
 @forward_product.register_fake
