@@ -21,6 +21,7 @@ BENCHMARKS = {
     "kills": ("long_runs:kills", "The result of a run that is killed again and again"),
     "merge": ("merge:main", "Peak memory and time of merge_lora"),
     "data": ("prepare_data:main", "Preparing data beside TRL"),
+    "steps": ("steps:main", "Steps and CPU seconds to a held-out loss: the default optimizer beside AdamW"),
     "wikisql": ("wikisql:main", "Exact match before and after the first fine-tune, beside PEFT"),
 }
 
