@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import litlora
+from litlora.adapters.peft import to_peft
 from litlora.adapters.peft_names import PREFIX
 from litlora.checkpoint.folder import Checkpoint
 from litlora.model.config import LoRAConfig
@@ -18,6 +19,7 @@ from tests.families.variants import DECODERS
 
 BLOCKS = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5)
 WHOLE_RUNS = {"gpt2": "block", "phi": "frozen_linear", "gemma3": "ignored_states", "qwen3_moe": "frozen_linear"}
+WHOLE_RUNS |= {"gemma4": "frozen_linear", "qwen4_moe": "block", "gpt_oss": "ignored_states"}
 every_family = pytest.mark.parametrize("family", DECODERS)
 
 
@@ -137,6 +139,37 @@ def test_a_fused_projection_that_is_switched_off_stays_untrained(variant, key_ro
     assert (adapter[f"base_model.model.{module}.lora_B.weight"] == 0).all(1).nonzero()[:, 0].tolist() == list(key_rows)
 
 
+@pytest.mark.parametrize(
+    ("variant", "option", "trained_rows"),
+    [
+        ("qwen3_5", "key", {"in_proj_qkv": range(12, 24)}),
+        ("qwen3_5", "value", {"in_proj_qkv": range(24, 44), "in_proj_z": range(20)}),
+        ("qwen3_5", "projection", {"out_proj": range(28)}),
+        ("qwen3_next", "query", {"in_proj_qkvz": [*range(6), *range(32, 38)]}),
+        ("lfm2", "query", {"in_proj": range(28, 56)}),
+    ],
+)
+def test_the_options_for_attention_choose_the_same_roles_in_other_mixers(variant, option, trained_rows, folders):
+    model, checkpoint = tiny.load_model(folders[variant], replace(BLOCKS, parts=frozenset({option})))
+    gradients = tiny.adapter_gradients(model, tiny.one_batch(tiny.random_examples((9,)))[0])[1]
+    found = {
+        key.split(".")[-3]: gradient.any(1).nonzero()[:, 0].tolist()
+        for key, gradient in to_peft(model, checkpoint, gradients).items()
+        if ".layers.0." in key and "lora_B" in key
+    }
+    assert found == {module: list(rows) for module, rows in trained_rows.items()}
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen4_moe"])
+def test_the_carry_holds_what_later_blocks_read_and_no_more(family, folders):
+    model, batch = tiny.load_model(folders[family], precision="bf16-mixed")[0], tiny.prompt_batch([3, 4, 5])
+    carry = model.embed(batch)
+    for index in range(len(model.blocks)):
+        assert {name: (tensor.shape[1:], tensor.dtype) for name, tensor in carry.items()} == model.carry_shapes(index)
+        carry = model.run_blocks(carry, batch, [index])
+    assert list(carry) == ["residual"]
+
+
 @pytest.fixture(scope="module")
 def whole_runs(folders, small_run, tmp_path_factory):
     options = {
@@ -190,7 +223,7 @@ def test_an_adapter_with_the_names_of_transformers_4_loads(variant, folders, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "variant", ["falcon grouped", "gemma2", "olmo2", "gpt2", "qwen3_moe", "qwen4", "gemma4", "gemma4_text", "lfm3"]
+    "variant", ["falcon grouped", "gemma2", "olmo2", "gpt2", "qwen3_moe", "qwen4_moe", "gemma4", "gemma4_text", "lfm3"]
 )
 def test_blocks_trace_as_one_graph_for_any_length(variant, folders, monkeypatch):
     """All of `torch.compile` but the generation of C++, which the tests of the adapters cover."""

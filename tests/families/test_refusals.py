@@ -29,6 +29,21 @@ from litlora.model.config import Dtypes, LoRAConfig
         ("llama", {"head_dim": 7}, "even head size, not 7"),
         ("llama", {"rms_norm_eps": None}, "epsilon None"),
         ("mistral", {"sliding_window": 0}, "sliding window 0"),
+        ("llama", {"per_layer_config": {"1": {"num_key_value_heads": 2}}}, "per_layer_config"),
+        ("qwen3_5", {"text_config": {"layer_types": ["mamba"] * 32}}, "layer type 'mamba'"),
+        ("qwen3_5_text", {"hidden_act": "gelu"}, "hidden_act 'gelu' with Gated DeltaNet"),
+        ("qwen3_next", {"linear_num_key_heads": 5}, "32 value heads can't share 5 key heads"),
+        ("qwen4_text", {"output_gate_type": "tanh"}, "output_gate_type 'tanh'"),
+        ("qwen4_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' beside an indexer"),
+        ("qwen4_moe_text", {"ple_layer_ids": [4], "eos_token_id": 1}, "in a block without Gated DeltaNet"),
+        ("qwen4_moe_text", {"ple_layer_ids": [1]}, "eos_token_id None"),
+        ("gemma4", {"text_config": {"use_bidirectional_attention": "all"}}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"05": {"intermediate_size": 8}}}, "intermediate_size in per_layer"),
+        ("gemma4_text", {"num_kv_shared_layers": 28}, "leaves a layer type without keys"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input 9"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit 5.0"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "the text model 'mistral4'"),
+        ("lfm2", {"conv_L_cache": 0}, "taps 0"),
     ],
 )
 def test_a_value_that_we_do_not_implement_is_refused_by_name(model_type, settings, message, tmp_path):
@@ -40,6 +55,23 @@ def test_a_value_that_we_do_not_implement_is_refused_by_name(model_type, setting
 def test_a_length_past_the_learned_positions_is_refused(folders):
     with pytest.raises(OptionError, match=r"max_seq_length is 257.*only 256 positions"):
         litlora.inspect_data(folders["gpt2"], train={"max_seq_length": 257})
+
+
+def test_a_length_that_needs_qwen4s_indexer_is_refused(folders):
+    with pytest.raises(OptionError, match=r"max_seq_length is 140.*sparse attention past 139 tokens"):
+        litlora.inspect_data(folders["qwen4"], train={"max_seq_length": 140})
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gpt_oss"])
+def test_a_float16_residual_stream_is_refused_where_it_overflows(family, folders):
+    with pytest.raises(OptionError, match=r"16-true.*bf16-true, or 16-mixed"):
+        Checkpoint.open(str(folders[family])).empty_model(LoRAConfig(), Dtypes.of("16-true"))
+
+
+@pytest.mark.parametrize(("family", "token", "message"), [("gemma4", 263, "per-layer"), ("muse_glimmer", 5, "norm")])
+def test_trained_tokens_that_peft_could_not_apply_are_refused(family, token, message, folders):
+    with pytest.raises(OptionError, match=message):
+        Checkpoint.open(str(folders[family])).empty_model(LoRAConfig(tokens=(token,)), Dtypes())
 
 
 def test_8_bit_arithmetic_is_refused_for_experts(folders):

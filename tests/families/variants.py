@@ -38,6 +38,8 @@ HYBRID = {
 }
 QWEN4 = HYBRID | {"hc_count": 3, "hc_lowrank": 5, "indexer_budget": 136, "indexer_compress_ratio": 4}
 QWEN4 |= {"indexer_head_dim": 8, "indexer_n_heads": 2, "indexer_kv_heads": 1}  # The longest example just fits.
+NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 12, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+NGRAMS |= {"split_ngram_parts": 3, "eos_token_id": 69}  # The examples' shared prefix has that token.
 GEMMA4 = WINDOW | {
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
     "global_head_dim": 16,
@@ -128,10 +130,10 @@ VARIANTS = {
     "qwen3_next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"mlp_only_layers": [1]}),
     "qwen4": ("qwen4", QWEN4),
     "qwen4_text": ("qwen4_text", QWEN4 | TIED | {"output_gate_type": "sigmoid"}),
-    "qwen4_moe": ("qwen4_moe", QWEN4 | SHARED_EXPERT),
+    "qwen4_moe": ("qwen4_moe", QWEN4 | SHARED_EXPERT | NGRAMS),
     "qwen4_moe_text": ("qwen4_moe_text", QWEN4 | SHARED_EXPERT | {"norm_topk_prob": False}),
     "qwen4_exp": ("qwen4_exp", QWEN4 | SHARED_EXPERT),
-    "qwen4_exp_text": ("qwen4_exp_text", QWEN4 | SHARED_EXPERT),
+    "qwen4_exp_text": ("qwen4_exp_text", QWEN4 | SHARED_EXPERT | NGRAMS | {"ple_layer_ids": [3], "ngram_size": 4}),
     "qwen3_vl": ("qwen3_vl", TIED | rope("default", mrope_section=[2, 1, 1], mrope_interleaved=True)),
     "qwen3_vl_moe": ("qwen3_vl_moe", QWEN_EXPERTS | {"mlp_only_layers": [1]}),
     "gemma4": ("gemma4", GEMMA4_SMALL),
@@ -171,7 +173,7 @@ VARIANTS = {
     ),
 }
 # These run no code that another family does not, and differ only in their tables.
-_TWINS = {"qwen3_5_text", "qwen3_5_moe_text", "gemma4_unified_text", "ministral3", "qwen4_text", "qwen4_moe"}
+_TWINS = {"qwen3_5_text", "qwen3_5_moe_text", "gemma4_unified_text", "ministral3", "qwen4_text", "qwen4"}
 _TWINS |= {"qwen4_moe_text", "qwen4_exp", "qwen4_exp_text", "qwen3_vl", "olmo3"}
 DECODERS = [name for name in FAMILIES if name not in _TWINS]  # For the tests that are too slow for every family
 

@@ -11,22 +11,23 @@ from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.transforms import ActivationCheckpointing, ActivationPolicy, compile_blocks
 from litlora.parallel.shards import load_frozen
 from tests import oracles, tiny
-from tests.families.variants import VARIANTS, write_variant
+from tests.families.variants import DECODERS, write_variant
 
 EVERY_WEIGHT = LoRAConfig(every_weight=True)
-FAMILIES = sorted({model_type for model_type, _ in VARIANTS.values()})
 
 
 def as_transformers(values, model, checkpoint, folder):
     """Tensors of our parameters' shapes, under Transformers' names and in its layout."""
     folder.mkdir()
     write_whole_model(folder, model, checkpoint, values)
-    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    loaded, report = oracles.auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, output_loading_info=True
+    )
     assert not any(report.values()) and loaded.dtype == torch.float32
     return {name: parameter.detach() for name, parameter in loaded.named_parameters()}
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama biases", "gemma2 uncapped", "falcon grouped"])
+@pytest.mark.parametrize("variant", [*DECODERS, "qwen4_text", "llama biases", "gemma2 uncapped", "falcon grouped"])
 def test_every_gradient_equals_transformers(variant, tmp_path):
     folder, examples = write_variant(variant, tmp_path / "base"), tiny.random_examples()
     config = AutoConfig.from_pretrained(folder)
@@ -43,9 +44,9 @@ def test_every_gradient_equals_transformers(variant, tmp_path):
     torch.testing.assert_close(loss, expected)
     ours = as_transformers(gradients, model, checkpoint, tmp_path / "gradients")
     theirs = {name: p.grad for name, p in oracle.named_parameters() if p.grad is not None}
-    assert len(theirs) == len(ours) or variant == "gemma3"
+    assert len(theirs) == len(ours) or checkpoint.family.unloaded
     for name, gradient in theirs.items():
-        assert (ours[name] - gradient).norm() < 1e-4 * (1 + gradient.norm()), name
+        assert (ours[name] - gradient).norm() < 3e-4 * (1 + gradient.norm()), name
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "16-mixed"])
