@@ -89,13 +89,13 @@ def test_roots_and_norms_need_only_matmuls(rank, size):
         assert 0.93 < largest / norm(gram.double()) < 1.0001
 
 
-def layers_with_gradients():
+def layers_with_gradients(device="cpu"):
     lora = LoRAConfig(parts=frozenset("qkv"), rank=3, alpha=6)
-    layers = [LoRALinear(inputs, {"q": 8, "k": 5, "v": 5}, False, lora, Dtypes()) for inputs in (8, 2, 8)]
+    layers = [LoRALinear(inputs, {"q": 8, "k": 5, "v": 5}, False, lora, Dtypes()).to(device) for inputs in (8, 2, 8)]
     generator = torch.Generator().manual_seed(0)
     for parameter in (p for layer in layers for p in (layer.lora_a, layer.lora_b)):
-        parameter.data, parameter.grad = torch.randn(2, *parameter.shape, generator=generator)
-    return layers, spectral.Spectral(layers, OptimizerOptions(weight_decay=0.1), torch.device("cpu"))
+        parameter.data, parameter.grad = torch.randn(2, *parameter.shape, generator=generator).to(device)
+    return layers, spectral.Spectral(layers, OptimizerOptions(weight_decay=0.1), torch.device(device))
 
 
 def state_of(optimizer):
@@ -189,3 +189,16 @@ def test_every_layout_gives_the_same_result(variants, alone, tmp_path):
     for (name, policy), result in run_together(options, 2, tmp_path).items():
         assert result.plan.wrap_policy == policy
         assert_same_training(result, alone[name])
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_never_waits_and_equals_the_cpu():
+    on_cpu, on_gpu = (layers_with_gradients(device)[1] for device in ("cpu", "cuda"))
+    taken = STEP_TAKEN.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for optimizer, failed in ((on_cpu, STEP_TAKEN), (on_gpu, taken)) * 2:
+            optimizer.step(0.1, failed)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(state_of(on_gpu), state_of(on_cpu), check_device=False, atol=1e-4, rtol=1e-3)
