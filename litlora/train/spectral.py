@@ -27,7 +27,9 @@ from litlora.model.lora import LoRALinear
 from litlora.options.run import OptimizerOptions
 from litlora.parallel.shards import first_row, local
 
-GROUP_BYTES = 2**26  # Of the adapters that are stepped together, unless one layer's are larger. It bounds the memory.
+# Adapters are stepped in groups of these bytes, or this share of all if that is more. A group takes 250 kernels, and
+# up to 8 times its bytes as workspace, which planner/memory.py counts.
+_GROUP_BYTES, _GROUP_SHARE = 2**26, 1 / 16
 _SCALE_DAMPING = 1e-2  # Of the largest column's scale
 _ROOT_DAMPING = 1e-3  # Of a Gram matrix's trace. It is above TF32's rounding, so no eigenvalue turns negative.
 _ROOT_ITERATIONS = 6
@@ -77,11 +79,11 @@ class Spectral:
 
 
 def _in_groups(layers: Sequence[LoRALinear]) -> Iterator[list[LoRALinear]]:
+    sizes = [4 * (layer.lora_a.numel() + layer.lora_b.numel()) for layer in layers]
+    size, most = 0, max(_GROUP_BYTES, _GROUP_SHARE * sum(sizes))
     group: list[LoRALinear] = []
-    size = 0
-    for layer in layers:
-        own = 4 * (layer.lora_a.numel() + layer.lora_b.numel())
-        if group and size + own > GROUP_BYTES:
+    for layer, own in zip(layers, sizes, strict=True):
+        if group and size + own > most:
             yield group
             group, size = [], 0
         group.append(layer)

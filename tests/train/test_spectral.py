@@ -104,7 +104,7 @@ def state_of(optimizer):
 
 def test_the_grouping_changes_nothing(monkeypatch):
     together = layers_with_gradients()[1]
-    monkeypatch.setattr(spectral, "GROUP_BYTES", 1)
+    monkeypatch.setattr(spectral, "_GROUP_BYTES", 1)
     apart = layers_with_gradients()[1]
     for optimizer in (together, apart) * 2:
         optimizer.step(0.1, STEP_TAKEN)
