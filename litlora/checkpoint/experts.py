@@ -25,7 +25,7 @@ OF_ONE_EXPERT = re.compile(
 
 def unstacked(tensors: Mapping[str, StoredTensor], gate_apart: bool) -> dict[str, StoredTensor]:
     """Quantised stacks too, as every format has the experts along the first axis of all its tensors."""
-    found = {}
+    found: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
         if (stack := _STACKED.fullmatch(name)) and tensor.shape:
             found |= {part.name: part for part in _by_expert(tensor, stack, gate_apart)}

@@ -38,7 +38,10 @@ def test_every_recipe_is_planned_for_a_model_of_the_published_size(name, tmp_pat
 
 def test_every_family_has_a_recipe():
     models = {read_recipe(name)["checkpoint_dir"] for name in NAMES}
-    assert {MODELS[model][0] for model in models} | {"gemma3"} == set(FAMILIES)
+    found = {MODELS[model][0].removesuffix("_text") for model in models}
+    # These are another's decoder in a wrapper, or have no published config.
+    without = ("gemma4_unified", "mistral3", "qwen3_vl", "qwen4")
+    assert found == {name.removesuffix("_text") for name in FAMILIES if not name.startswith(without)}
 
 
 @pytest.mark.parametrize("name", ["llama-3.2-1b/qlora", "config_hub/finetune/llama-3.2-1B/qlora.yaml"])

@@ -1,0 +1,3 @@
+checkpoint_dir: openai/gpt-oss-120b
+out_dir: out/finetune/gpt-oss-120b
+lora_mlp: false  # The experts stay in MXFP4, as published, and only attention is adapted.

@@ -1,0 +1,6 @@
+# For data whose answers hold no reasoning.
+checkpoint_dir: Qwen/Qwen3.5-9B
+out_dir: out/finetune/qwen3.5-9b
+data:
+  template_kwargs:
+    enable_thinking: false
