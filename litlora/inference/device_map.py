@@ -24,10 +24,11 @@ from litlora.errors import OptionError
 from litlora.generation.engine import FORWARD_TOKENS, max_length
 from litlora.model.adapted import AdaptedModel
 from litlora.model.cache import CacheLayout, StateCache
-from litlora.model.config import AttentionConfig, Dtypes, LoRAConfig
+from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
+from litlora.model.layers import Embedding
 from litlora.model.lora import LoRALinear, linear_layers
-from litlora.model.transforms import wrap_forward
+from litlora.model.transforms import offload_table, wrap_forward
 from litlora.parallel.shards import fill_frozen
 from litlora.planner.hardware import GIB
 
@@ -51,16 +52,18 @@ class DeviceMap:
     places: dict[str, Place]  # By unit
     cached_tokens: int  # The KV cache that fits in the remaining memory, over all sequences
     state_tokens: int = 0  # What each sequence's recurrent states take of that
+    lookups_on_cpu: bool = False  # The tables of per-layer embeddings stay there, and only their rows are copied
 
     @property
     def is_on_one_device(self) -> bool:
-        return set(self.places.values()) == {Place(self.device)}
+        return set(self.places.values()) == {Place(self.device)} and not self.lookups_on_cpu
 
     def describe(self) -> str:
         words = {None: "", "cpu": "offloaded to the CPU", "disk": "read from disk for each forward pass"}
         blocks = (place for name, place in self.places.items() if name.startswith("blocks."))
         counts = Counter(words[place.offload] or f"on {place.device}" for place in blocks)
-        return "Layers: " + ", ".join(f"{count} {where}" for where, count in counts.items())
+        lookups = ". Per-layer embeddings stay on the CPU" * self.lookups_on_cpu
+        return "Layers: " + ", ".join(f"{count} {where}" for where, count in counts.items()) + lookups
 
 
 def choose_device_map(
@@ -68,15 +71,23 @@ def choose_device_map(
 ) -> DeviceMap:
     """On as few of the devices as hold the model, or with `spread` on all."""
     budget = functools.cache(budget)  # Querying a GPU takes some of its memory, so each is queried on demand.
-    for count in [len(devices)] if spread else range(1, len(devices) + 1):
-        if not stream and (resident := _fill(model, devices[:count], budget, None)):
-            return resident
+    movable = 0 if devices[0].type == "cpu" else sum(map(_frozen_bytes, _lookup_tables(model).values()))
+
+    def fill(count: int, moved: int, host: int | None) -> DeviceMap | None:
+        found = _fill(model, devices[:count], lambda d: budget(d) + moved * (d == devices[0]), host, keep=not stream)
+        return found and replace(found, lookups_on_cpu=moved > 0)
+
+    # Per-layer embeddings are the first to leave, since a token reads only a few of their rows.
+    for moved in () if stream else dict.fromkeys((0, movable)):
+        for count in [len(devices)] if spread else range(1, len(devices) + 1):
+            if resident := fill(count, moved, None):
+                return resident
     used = devices if spread or not stream else devices[:1]
-    if offloaded := _fill(model, used, budget, 0 if stream else host_budget, keep=not stream):
+    if offloaded := fill(len(used), movable, 0 if stream else max(0, host_budget - movable)):
         return offloaded
     least = _fixed_bytes(model) + max(map(_frozen_bytes, _units(model).values())) + _working_bytes(model, used[0])
     token, state = _cache_bytes(model, range(len(model.blocks)))
-    least += token * _cached_tokens(model) + state
+    least += token * _cached_tokens(model) + state - movable
     raise OptionError(
         f"Even with its layers offloaded, this model needs {least / GIB:.3g} GiB on a device, and there are "
         f"{min(map(budget, used)) / GIB:.3g} GiB. Raise --memory_limit, free some memory or use a 16-bit precision."
@@ -139,9 +150,12 @@ class SharedWeights:
         model = checkpoint.empty_model(LoRAConfig(), self._dtypes, self._quantize)
         own = {name for name, stack in checkpoint.stored_shapes(model) if checkpoint.changed & stack.keys()}
         offloaded: dict[str, list[str]] = {unit: [] for unit in _units(model)}
-        unread = []
+        unread, on_cpu = [], _lookup_tables(model) if self.device_map.lookups_on_cpu else {}
+        for table in on_cpu.values():
+            offload_table(table)
         for name, parameter in list(model.named_parameters()):
             unit, place = self._place_of(model, name)
+            place = Place(_CPU) if name.rpartition(".")[0] in on_cpu else place
             if place.offload:
                 offloaded[unit].append(name)
             if place.offload == "disk":
@@ -234,6 +248,11 @@ def _units(model: GPT) -> dict[str, nn.Module]:
     return {f"blocks.{index}": block for index, block in enumerate(model.blocks)} | ends
 
 
+def _lookup_tables(model: GPT) -> dict[str, Embedding]:
+    modules = () if model.layer_inputs is None else model.layer_inputs.named_modules(prefix="layer_inputs")
+    return {name: module for name, module in modules if isinstance(module, Embedding)}
+
+
 def _fill(
     model: GPT, devices: Sequence[torch.device], budget: Budget, host: int | None, keep: bool = True
 ) -> DeviceMap | None:
@@ -286,20 +305,16 @@ def _fixed_bytes(model: GPT) -> int:
 def _working_bytes(model: GPT, device: torch.device) -> int:
     """A block's activations or the logits in the largest forward pass, whichever is more."""
     config, size = model.config, model.dtypes.weights.itemsize
-    block = 4 * config.mlp_width * size + 6 * config.width * 4
+    block = 4 * max(each.mlp_width for each in config.blocks) * size + 6 * config.width * 4
     workspace = max(layer.workspace_bytes(device.type) for layer in linear_layers(model))
     return workspace + min(FORWARD_TOKENS, max_length(config)) * max(block, config.vocab_size * size)
 
 
 def _cache_bytes(model: GPT, blocks: Iterable[int]) -> tuple[int, int]:
     """Of these blocks: one token's keys and values, and one sequence's recurrent states."""
-    caches, token, state = model.new_caches(CacheLayout()), 0, 0
-    for cache, mixer in ((caches[index], model.config.blocks[index].mixer) for index in blocks):
-        if isinstance(cache, StateCache):
-            state += cache.slot_bytes
-        elif cache is not None and isinstance(mixer, AttentionConfig):
-            token += 2 * mixer.kv_heads * mixer.head_size * model.dtypes.weights.itemsize
-    return token, state
+    caches, blocks = model.new_caches(CacheLayout()), list(blocks)
+    state = sum(cache.slot_bytes for index in blocks if isinstance(cache := caches[index], StateCache))
+    return sum(model.block(index).cache_bytes_per_token for index in blocks), state
 
 
 def _cached_tokens(model: GPT) -> int:

@@ -201,7 +201,13 @@ def test_an_overflow_ends_its_request_and_leaves_nothing_in_its_slot(untied_qwen
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("variant", "quantize", "rows"),
-    [("llama", "nf4", 1), ("qwen3", "nf4", 2), ("gemma2", None, 2), ("gpt_neox", None, 2), ("gpt2", None, 1)],
+    [
+        ("llama", "nf4", 1),
+        ("qwen3", "nf4", 2),
+        ("gemma2", None, 2),
+        ("gpt_neox", None, 2),
+        ("gpt2", None, 1),
+    ],
 )
 def test_a_gpus_kernels_and_graphs_decode_as_the_cpu_does(variant, quantize, rows, tmp_path):
     folder = write_variant(variant, tmp_path)
@@ -210,7 +216,9 @@ def test_a_gpus_kernels_and_graphs_decode_as_the_cpu_does(variant, quantize, row
     on_cpu = Engine(tiny.load_model(folder, LORA, quantize=quantize)[0])
     assert uses("decode", on_gpu.device) and (not quantize or uses("packed_matmul", on_gpu.device))
     has_tensor_cores = torch.cuda.get_device_capability() >= (8, 0)
-    assert uses("decode_attention", on_gpu.device, torch.float16, model.config.head_size) == has_tensor_cores
+    assert (
+        uses("decode_attention", on_gpu.device, torch.float16, model.config.attentions[0].head_size) == has_tensor_cores
+    )
     requests = [replace(request_of(prompt, 4), log_probs=256) for prompt in [list(range(40, 75)), [7]][:rows]]
     on_gpu._agree = on_cpu._agree = lambda tokens: [9] * len(tokens)  # Rounding could change a greedy choice.
     ours, expected = (

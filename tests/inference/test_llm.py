@@ -228,3 +228,15 @@ def test_a_graph_outlives_an_earlier_one(peft_adapters):
     del earlier
     torch.cuda.empty_cache()
     assert together(later) == expected
+
+
+@pytest.mark.gpu
+def test_per_layer_embeddings_are_the_first_to_leave_a_full_gpu(tmp_path):
+    folder = write_variant("gemma4", tmp_path)
+    llm = litlora.load(folder, accelerator="cuda", precision="32-true", memory_limit=0.01)
+    spare = (llm.device_map.cached_tokens - 255) * sum(block.cache_bytes_per_token for block in llm.model.blocks)
+    llm = litlora.load(folder, accelerator="cuda", precision="32-true", memory_limit=0.01 - spare / GIB)
+    assert llm.model.layer_inputs.layer_embedding.weight.is_cpu and llm.model.head.weight.is_cuda
+    assert {place.offload for place in llm.device_map.places.values()} == {None}
+    few = {"prompts": [[5, 80, 13]], "limits": [3]}
+    assert together(llm.engine(), **few) == together(litlora.load(folder, **EXACT).engine(), **few)
