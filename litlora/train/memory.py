@@ -16,6 +16,7 @@ import torch
 
 from litlora.model.fast_paths import failure_reason
 from litlora.model.gpt import GPT
+from litlora.parallel.fsdp import reshard
 from litlora.parallel.shards import local
 from litlora.planner.hardware import GIB, used_bytes
 
@@ -133,6 +134,7 @@ def reset_peak(device: torch.device) -> None:
 
 
 def measure(model: GPT, device: torch.device, rank: int) -> RankMemory:
+    reshard(model)  # FSDP's frozen root may have stayed unsharded.
     frozen = [local(parameter) for parameter in model.parameters() if not parameter.requires_grad]
     weights = sum(tensor.nbytes for tensor in frozen if tensor.device.type == device.type)
     steady, peak = used_bytes(device), peak_bytes(device)
