@@ -91,7 +91,7 @@ class UserFunctions:
         scores: dict[str, float] = {}
         for name, metric in self.metrics.items():
             try:
-                more = {"prompts": list(texts.prompts)} if "prompts" in inspect.signature(metric).parameters else {}
+                more = {"prompts": list(texts.prompts)} if _takes_prompts(metric) else {}
                 scores |= _scores(name, metric(list(texts.expected), list(texts.answers), **more))
             except Exception as error:
                 return self._failure(f"The metric {name}", error)
@@ -151,12 +151,32 @@ class Callbacks:
 
 
 def _functions(option: str, given: Any) -> list[Any]:
+    if given is None:
+        return []
     functions = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    takes, count = ("an event", 1) if option == "callbacks" else ("the expected and the generated answers", 2)
     for function in functions:
-        if not callable(function) or isinstance(function, type):
-            takes = "an event" if option == "callbacks" else "the expected and the generated answers"
+        if not callable(function) or isinstance(function, type) or not _accepts(function, count):
             raise OptionError(f"{option} is a list of functions that take {takes}, but it holds {function!r:.60}.")
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):  # A call would run nothing.
+            raise OptionError(f"{_name(function)} in {option} is async or a generator. Give an ordinary function.")
     return functions
+
+
+def _accepts(function: Any, count: int) -> bool:
+    more = {"prompts": None} if count == 2 and _takes_prompts(function) else {}
+    try:  # A decorator may supply arguments itself.
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * count, **more)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)
+    return True
+
+
+def _takes_prompts(metric: Metric) -> bool:
+    try:
+        return "prompts" in inspect.signature(metric).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False
 
 
 def _name(function: object) -> str:

@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 
@@ -87,10 +88,13 @@ def test_a_function_that_raises_ends_the_run_after_saving(options, plain, device
     ("given", "error", "message"),
     [
         ({"callbacks": [object()]}, OptionError, "list of functions that take an event"),
+        ({"callbacks": [lambda args, state, control: 0]}, OptionError, "list of functions that take an event"),
+        ({"callbacks": [asyncio.sleep]}, OptionError, "is async"),
+        ({"callbacks": None, "metrics": [len]}, OptionError, "list of functions that take the expected"),
         ({"metrics": ["accuracy"]}, OptionError, "list of functions that take the expected"),
         ({"metrics": [lambda expected, answers: 0]}, OptionError, "needs a name"),
-        ({"metrics": [len], "data.val_path": None, "data.val_split_fraction": 0}, OptionError, "there are none"),
-        ({"metrics": [len], "data.val_path": [{"text": "a b c"}]}, OptionError, "plain text"),
+        ({"metrics": [max], "data.val_path": None, "data.val_split_fraction": 0}, OptionError, "there are none"),
+        ({"metrics": [max], "data.val_path": [{"text": "a b c"}]}, OptionError, "plain text"),
         ({"metrics": {"same": lambda a, b: a == b}}, TrainingError, "two lists of texts and must return a number"),
         ({"callbacks": [litlora.Event.stop]}, TrainingError, "before its first step"),
     ],
