@@ -19,7 +19,6 @@ class Equivalent(NamedTuple):
         return " ".join(filter(None, [f"Use `{self.ours}`." if self.ours else "Leave it out.", self.note]))
 
 
-_ALWAYS_FUSED = "The fastest kernels that pass a check at start-up are always used."
 TRAINING = (
     Equivalent("model model_name model_name_or_path base_model", "checkpoint_dir", "It is also the first argument."),
     Equivalent("output_dir", "out_dir"),
@@ -30,7 +29,7 @@ TRAINING = (
     ),
     Equivalent("eval_dataset test_datasets validation_file", "data.val_path"),
     Equivalent("val_set_size test_size", "data.val_split_fraction"),
-    Equivalent("probabilities interleave_probs", "data.weights"),
+    Equivalent("probabilities interleave_probs", "data.weights", "They are repeats of each file's rows, not shares."),
     Equivalent("dataset_text_field text_column", "data.text_field"),
     Equivalent("field_messages", "data.messages_field"),
     Equivalent("field_instruction field_prompt", "data.prompt_field"),
@@ -48,6 +47,7 @@ TRAINING = (
     ),
     Equivalent("train_on_inputs", "data.mask_prompt", "It means the opposite."),
     Equivalent("response_template response_part", "data.response_marker", "Only plain `text` rows need it."),
+    Equivalent("roles_to_train train_on_eos instruction_part", "", "Each answer is trained, with its stop token."),
     Equivalent("data_seed", "data.seed"),
     Equivalent("random_state", "seed"),
     Equivalent("max_length sequence_len", "train.max_seq_length"),
@@ -73,7 +73,11 @@ TRAINING = (
     Equivalent("adam_epsilon", "optimizer.eps"),
     Equivalent("max_grad_norm", "train.max_norm"),
     Equivalent("r rank lora_rank", "lora_r"),
-    Equivalent("target_modules lora_target_linear", "lora_target_modules", "The default adapts every linear layer."),
+    Equivalent(
+        "target_modules lora_target_linear target_parameters lora_target_parameters exclude_modules",
+        "lora_target_modules",
+        "It names what is adapted. The default is every linear layer.",
+    ),
     Equivalent("layers_to_transform peft_layers_to_transform", "lora_layers", "It counts layers from the last."),
     Equivalent("use_rslora peft_use_rslora", "lora_rslora"),
     Equivalent("use_dora peft_use_dora", "lora_dora"),
@@ -97,9 +101,13 @@ TRAINING = (
     Equivalent("use_cpu", "accelerator"),
     Equivalent("num_processes nproc_per_node num_gpus", "devices"),
     Equivalent("fsdp fsdp_config deepspeed", "wrap_policy", "The default takes the fastest policy that fits."),
-    Equivalent("eval_steps eval_strategy evals_per_epoch", "eval.interval", "It counts steps."),
+    Equivalent("eval_steps eval_strategy evaluation_strategy evals_per_epoch", "eval.interval", "It counts steps."),
     Equivalent("eval_on_start", "eval.initial_validation"),
-    Equivalent("early_stopping_patience load_best_model_at_end", "eval.patience"),
+    Equivalent(
+        "early_stopping_patience load_best_model_at_end metric_for_best_model greater_is_better",
+        "eval.patience",
+        "It goes by the validation loss. A callback can stop on a metric.",
+    ),
     Equivalent("save_steps save_strategy saves_per_epoch", "train.save_interval", "It counts steps."),
     Equivalent("save_total_limit", "train.keep_checkpoints"),
     Equivalent("resume_from_checkpoint auto_resume_from_checkpoints", "resume", "It continues the run in `out_dir`."),
@@ -109,16 +117,42 @@ TRAINING = (
     Equivalent("run_name wandb_name", "log.run"),
     Equivalent("token hub_token", "access_token"),
     Equivalent(
-        "packing sample_packing eval_packing padding_free pad_to_sequence_len group_by_length",
+        "packing packing_strategy sample_packing eval_packing padding_free pad_to_sequence_len group_by_length",
         "",
         "Examples are always packed without padding, and never attend to each other.",
     ),
-    Equivalent("attn_implementation flash_attention use_liger_kernel", "", _ALWAYS_FUSED),
+    Equivalent(
+        "attn_implementation flash_attention sdp_attention xformers_attention use_liger_kernel",
+        "",
+        "The fastest kernels that pass a check at start-up are always used.",
+    ),
     Equivalent(
         "per_device_eval_batch_size eval_batch_size auto_find_batch_size", "", "Micro-batches are sized to fit."
     ),
-    Equivalent("dataset_num_proc dataloader_num_workers", "", "Rows are tokenised once, before training."),
-    Equivalent("push_to_hub hub_model_id", "", "Run `litlora upload` afterwards."),
+    Equivalent(
+        "dataset_num_proc dataloader_num_workers dataset_prepared_path dataset_kwargs remove_unused_columns",
+        "",
+        "Rows are tokenised once, before training.",
+    ),
+    Equivalent(
+        "eos_token pad_token special_tokens",
+        "",
+        "Nothing is padded, and answers stop where the chat template ends them. `new_tokens` adds tokens.",
+    ),
+    Equivalent(
+        "tokenizer processing_class model_type tokenizer_type task_type lora_task_type fan_in_fan_out "
+        "lora_fan_in_fan_out",
+        "",
+        "It is read from the model's folder.",
+    ),
+    Equivalent(
+        "bias lora_bias init_lora_weights loftq_config rank_pattern alpha_pattern neftune_noise_alpha "
+        "label_smoothing_factor",
+        "",
+        "litlora has no such variant: it trains as with that setting's default.",
+    ),
+    Equivalent("model_revision", "", "Fetch that revision with `hf download`, and name its folder."),
+    Equivalent("push_to_hub hub_model_id hub_private_repo hub_revision", "", "Run `litlora upload` afterwards."),
     Equivalent("compute_metrics", "", "From Python, `metrics=[...]` scores generated answers."),
     Equivalent("trust_remote_code", "", "No code from a checkpoint is ever run."),
 )
@@ -134,13 +168,17 @@ def refuse_foreign(names: Iterable[str], known: Collection[str], trains: bool, w
     """All of another tool's settings get one error, so that a whole recipe can be rewritten at once."""
     rows = TRAINING if trains else [row for row in (*_OTHER_COMMANDS, *TRAINING) if row.ours in known]
     by_name = {name: row for row in reversed(rows) for name in row.theirs.split()}
+    unknown = {name: name.replace("-", "_") for name in names if name not in known}
+    if by_name.keys().isdisjoint(unknown.values()):
+        return
+    # Beside those, `max_steps` is theirs too, and belongs in a group.
+    by_name = {ours.partition(".")[2]: Equivalent("", ours) for ours in sorted(known) if "." in ours} | by_name
     found: dict[Equivalent, list[str]] = {}
-    for name in dict.fromkeys(names):
-        if name not in known and (row := by_name.get(name.replace("-", "_"))):
+    for name, key in unknown.items():
+        if row := by_name.get(key):
             found.setdefault(row, []).append(f"'{name}'")
     lines = [f"Unknown option {' and '.join(spelt)}{where}. {row.advice}" for row, spelt in found.items()]
     if len(lines) == 1:
         raise OptionError(lines[0])
-    if lines:
-        listed = (f"  {', '.join(spelt)}: {row.advice}" for row, spelt in found.items())
-        raise OptionError("\n".join([f"These options{where} are another tool's:", *listed]))
+    listed = (f"  {', '.join(spelt)}: {row.advice}" for row, spelt in found.items())
+    raise OptionError("\n".join([f"These options{where} are another tool's:", *listed]))

@@ -29,6 +29,7 @@ def test_a_foreign_flag_gets_our_equivalent(command, arguments, ours):
 def test_a_foreign_recipe_gets_one_error_for_all_its_keys(tmp_path):
     recipe = tmp_path / "axolotl.yml"
     recipe.write_text("base_model: m\nlora_r: 8\nsequence_len: 512\nsample_packing: true\nnum_epochs: 2\n")
+    recipe.write_text(recipe.read_text() + "eos_token: x\nweight_decay: 0.1\n")
     with pytest.raises(OptionError) as caught:
         parse_options(None, recipe, {})
     assert [line.split(".")[0].strip() for line in str(caught.value).splitlines()[1:]] == [
@@ -36,6 +37,8 @@ def test_a_foreign_recipe_gets_one_error_for_all_its_keys(tmp_path):
         "'sequence_len': Use `train",
         "'sample_packing': Leave it out",
         "'num_epochs': Use `train",
+        "'eos_token': Leave it out",
+        "'weight_decay': Use `optimizer",
     ]
 
 
