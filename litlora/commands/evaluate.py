@@ -90,9 +90,12 @@ def _read_data(
     except DataError as error:
         named = [name for name in vars(options) if name not in given and f"--data.{name}" in str(error)]
         if inherited := [name for name in named if getattr(options, name) != getattr(DataOptions(), name)]:
+            remedy = "name their own with --data.prompt_field and --data.response_field"
+            if options.template and len(options.template.fields) > 1:
+                remedy = "set --data.prompt_template to one of their own, or to null"
             raise DataError(
-                f"{error} Here data.{inherited[0]} comes from the run: give the rows the fields of its data, or name "
-                "their own with --data.prompt_field and --data.response_field."
+                f"{error} Here data.{inherited[0]} comes from the run: give the rows the fields of its data, or "
+                f"{remedy}."
             ) from None
         raise
 

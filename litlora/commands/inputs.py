@@ -8,17 +8,19 @@ from dataclasses import dataclass
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from litlora.adapters.setup import require_initial_fit, training_tokenizer, with_initial_changes
+from litlora.adapters.setup import initial_adapter, require_initial_fit, training_tokenizer, with_initial_changes
 from litlora.checkpoint.folder import Checkpoint, WeightedCheckpoint
 from litlora.checkpoint.random_weights import with_random_weights
 from litlora.checkpoint.side_files import CARRIED_FILES
 from litlora.checkpoint.storage import require_one_format
 from litlora.data.prepare import PreparedData, ReadEmbedding, TemplateState, prepare
 from litlora.errors import CheckpointError, OptionError
+from litlora.options.recipes import read_recipe
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.devices import Devices
 from litlora.planner.hardware import Hardware, native_precision
 from litlora.planner.inputs import PlanInputs
+from litlora.runs.folder import RECIPE_FILE
 from litlora.runs.outside import prepare_as_begun
 
 
@@ -94,10 +96,18 @@ def read_data(
         access_token=options.access_token,
         read_embedding=read_embedding,
         outside=outside,
+        known_labels=_initial_labels(options) if options.data.labels is None else (),
     )
     highest = max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None)
     checkpoint.require_token(highest, data.tokenizer.trained)
     return data
+
+
+def _initial_labels(options: FinetuneOptions) -> list[str]:
+    """A classifier that trains on with rows of a few classes still knows the others."""
+    if (adapter := initial_adapter(options)) is None or not (adapter.folder / RECIPE_FILE).exists():
+        return []
+    return (read_recipe(adapter.folder / RECIPE_FILE).get("data") or {}).get("labels") or []
 
 
 def _require_memory(inputs: PlanInputs, devices: Devices) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from litlora.chat_format.dialects import simplified
-from litlora.chat_format.json_text import JsonText
+from litlora.chat_format.json_text import JsonText, as_text
 from litlora.chat_format.template import TemplateRefusal
 from litlora.data.conversations import Conversation, Document, NothingToTrain, read_content
 from litlora.data.examples import TracedExamples
@@ -27,7 +27,7 @@ from litlora.options.data import DataOptions
 
 _LOOK_AHEAD_ROWS = 20
 _LABEL_ROWS_PAST_LIMIT = 10_000  # With a limit, a label column is judged by this many more rows.
-_RESPELT = "the label differs from the usual one in letter case, spaces or Unicode form, and is taken as that"
+_RESPELT = "the label differs from the usual one in case, spaces, a full stop or Unicode form, and is taken as that"
 _MAX_REMARKS = 30  # Every row could have a key of its own.
 
 
@@ -102,16 +102,20 @@ class Dataset:
         name = str(schema.response)
         if isinstance(value := fields.get(name), list | dict):
             return fields
-        label = plain_label(value)
-        if (usual := self._spellings.get(label_key(label), label)) != label:
-            stats.remarks[_RESPELT].append(stats.rows)
-        return fields | {name: usual}
+        known = self.options.labels or self.labels
+        if (label := as_text(value).strip()) not in known and (label := plain_label(value)) and label not in known:
+            if (usual := self._spellings.get(label_key(label), label)) != label:
+                stats.remarks[_RESPELT].append(stats.rows)
+            label = usual
+        return fields | {name: label}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
         """Only the whole column tells `Positive` among `positive` from the reverse, so it is read ahead, once."""
+        named = self.options.response_field
+        is_label = lru_cache(maxsize=1024)(lambda name: simplified(name) in ([simplified(named)] if named else LABELS))
         rows = self._reread(Recognizer(self.options))
-        column = (value for row in rows for name, value in row.items() if _is_label_field(name))
+        column = (value for row in rows for name, value in row.items() if is_label(name))
         return usual_spellings(column) | {label_key(label): label for label in self.options.labels or self.labels}
 
     def _reread(self, recognizer: Recognizer) -> Iterator[dict[str, Any]]:
@@ -157,11 +161,6 @@ def _announcing_files(rows: Iterable[Row], schemas: RowSchemas) -> Iterator[Row]
         first = list(islice(of_file, _LOOK_AHEAD_ROWS))
         schemas.start_file([row.fields for row in first])
         yield from chain(first, of_file)  # noqa: B031 (it goes on after the first rows)
-
-
-@lru_cache(maxsize=1024)
-def _is_label_field(name: str) -> bool:
-    return simplified(name) in LABELS
 
 
 def _count_answer(content: Conversation | Document, schema: RowSchema, stats: DataStats) -> None:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from litlora.options.data import MAX_LABELS
 # pandas writes these once a column has a missing value, and a spreadsheet under a cell's format.
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?|(?:\.0+)?E\+00)")
 _MISSING = re.compile(r"NaN|nan|<NA>|#N/A|#(DIV/0|VALUE|REF|NUM)!|#NAME\?")  # `NA` and `None` may be classes.
+_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})[.\N{IDEOGRAPHIC FULL STOP}]$")  # After a word, as a model writes it
 _MAX_CHARACTERS = 64
 # The labels are saved and uploaded with the adapter, so free text must not pass for them. In a field that isn't named
 # like a class, an answer has to be short, and be given to several different prompts.
@@ -34,7 +35,7 @@ def plain_label(value: Any) -> str:
 def label_key(value: Any) -> str:
     """Equal for the spellings of one class."""
     text = unicodedata.normalize("NFKC", plain_label(value)).replace("\N{MINUS SIGN}", "-")
-    return " ".join(text.casefold().split())
+    return _FULL_STOP.sub("", " ".join(text.casefold().split()))
 
 
 def usual_spellings(values: Iterable[Any]) -> dict[str, str]:
@@ -77,8 +78,14 @@ class AnswerCounts:
             self._unnamed.add(answer)
         self._is_free_text = len(self.rows) > MAX_LABELS
 
-    def labels(self) -> list[str]:
-        """Empty unless the answers come from a small set."""
+    def labels(self, known: Sequence[str] = ()) -> list[str]:
+        """Empty unless the answers come from a small set. `known` labels stay, if the rows use any of them."""
+        if self._is_free_text or self.rows.keys().isdisjoint(known):
+            return self._own_labels()
+        joined = sorted_labels({*known, *self.rows})
+        return joined if len(joined) == len(known) or (self._own_labels() and len(joined) <= MAX_LABELS) else []
+
+    def _own_labels(self) -> list[str]:
         counts = [len(prompts) for prompts in self._prompts.values()]
         if self._is_free_text or len(counts) < 2 or counts.count(1) > max(1, _MAX_RARE_SHARE * sum(counts)):
             return []

@@ -16,7 +16,7 @@ from litlora.data.render import Renderer
 from litlora.data.sources import find_datasets
 from litlora.data.stats import DataStats, count_of, wrapped
 from litlora.errors import DataError, InputError, OptionError
-from litlora.options.data import DataOptions
+from litlora.options.data import MAX_LABELS, DataOptions
 
 ReadEmbedding = Callable[[Sequence[int]], np.ndarray]
 # Rows that no gradient reached are near zero (Llama 3), or drift together and end up all but equal (SmolLM2).
@@ -30,7 +30,7 @@ _TEMPLATE_REPLACED = (
 )
 _NO_LABELS = (
     "The answers are too many, too long or too rare to be taken for a set of labels. "
-    "If they are one, list them in --data.labels."
+    f"If they are one, of up to {MAX_LABELS}, list them in --data.labels."
 )
 _TEMPLATE_KEPT = "The template is kept, since only some prompts have them. --data.prompt_style plain avoids them."
 
@@ -145,7 +145,7 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
     train, train_stats = datasets[0].tokenize(renderer)
     options = datasets[0].options
     # Validation rows are spelt as the training rows are, but may have a label that those lack.
-    spelt = options.labels or datasets[0].labels or list(train_stats.answers.rows)
+    spelt = options.labels or [*train_stats.answers.rows, *datasets[0].labels]
     others = (
         replace(each, options=replace(options, labels=None), labels=spelt).tokenize(renderer) for each in datasets[1:]
     )
@@ -176,7 +176,7 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
         template = replace(template, source=with_defaults(template.source, usual))
         notes.append(wrapped(f"Most rows are rendered with {usual!r:.200}, so prompts will be too."))
     tokenizer = replace(tokenizer, template=template, stop_ids=tokenizer.stop_ids | renderer.turns.stop_ids)
-    labels = train_stats.answers.labels() if options.labels is None else options.labels
+    labels = train_stats.answers.labels(datasets[0].labels) if options.labels is None else options.labels
     if labels:
         notes.append(_describe_labels(labels, train_stats))
     elif options.labels is None and all(schema.has_class_field for schema in train_stats.schemas):

@@ -171,23 +171,22 @@ def _resolve_by_values(schema: RowSchema, fields: dict[str, Any], prompt_is_name
         schema = replace(
             schema, history=None, material=() if prompt_is_named else (*schema.material, str(schema.history))
         )
-    if schema.material:
-        _check_material(schema, fields)
-    return _with_last_answer(schema, fields) if schema.replies else schema
-
-
-def _check_material(schema: RowSchema, fields: dict[str, Any]) -> None:
-    prompt = "\n".join(str(fields.get(name)) for name in schema.prompt)
-    question = str(fields.get(schema.prompt[0])).strip()
-    values = {name: str(fields[name]).strip() for name in schema.material if not is_empty(fields.get(name))}
-    # Many files also hold the whole example as one text, or have the choices in the prompt already.
-    is_text = isinstance(fields.get(schema.prompt[0]), str)
-    if is_text and any(question not in value and value not in prompt for value in values.values()):
+    if schema.material and leaves_out_material(schema, fields):
         raise DataError(
             f"The answer may depend on {list(schema.material)}, which would be left out of the prompt. Include that "
             f"with --data.prompt_field '[{', '.join(schema.prompt + schema.material)}]', or leave it out with "
             f"--data.prompt_field '[{', '.join(schema.prompt)}]'."
         )
+    return _with_last_answer(schema, fields) if schema.replies else schema
+
+
+def leaves_out_material(schema: RowSchema, fields: dict[str, Any]) -> bool:
+    prompt = "\n".join(str(fields.get(name)) for name in schema.prompt)
+    question = str(fields.get(schema.prompt[0])).strip()
+    values = {name: str(fields[name]).strip() for name in schema.material if not is_empty(fields.get(name))}
+    # Many files also hold the whole example as one text, or have the choices in the prompt already.
+    is_text = isinstance(fields.get(schema.prompt[0]), str)
+    return is_text and any(question not in value and value not in prompt for value in values.values())
 
 
 def _with_last_answer(schema: RowSchema, fields: dict[str, Any]) -> RowSchema:

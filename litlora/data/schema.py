@@ -1,5 +1,6 @@
 """Recognising, from a row's field names, which field plays which part."""
 
+import shlex
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -52,6 +53,10 @@ EXTRAS = {
 }
 
 
+def how_to_predict(column: str) -> str:
+    return f"To predict {column!r} from the text, give --data.response_field {shlex.quote(column)}."
+
+
 class AmbiguousSchema(DataError):
     """The fields are of a known kind, but the user has to choose between them."""
 
@@ -69,7 +74,7 @@ class RowSchema:
     reasoning: str | None = None
     history: str | None = None
     template_kwargs: str | None = None
-    is_labelled: bool = False  # `response` is a `label` that the user didn't name, whose spellings are made one
+    is_labelled: bool = False  # `response` is a class, whose spellings are made one
     # Fields whose part depends on their value
     verdicts: tuple[str, ...] = ()  # May reject the row, as KTO's `label` does
     masks: tuple[str, ...] = ()  # May say which turns are trained
@@ -141,8 +146,11 @@ class Recognizer:
                 f"The fields {fields} hold token ids, which aren't read, since nothing says which tokenizer made them. "
                 "Give the text or the messages that they were made from."
             )
+        texts = [text] if text else fields.among(TEXT | LABELLED)
+        hints = [f"{how_to_predict(name)} " for name in fields.among(CLASSES | _names("target")) if texts]
         raise (AmbiguousSchema if text else DataError)(
-            f"Can't tell what to train on from the fields {fields}. If none is missing, name them with "
+            f"Can't tell what to train on from the fields {fields}. {''.join(hints[:1])}"
+            "If none is missing, name them with "
             "--data.prompt_field and --data.response_field, or with --data.messages_field or --data.text_field. "
             "A field inside another is named with a dot, as in translation.en."
         )
@@ -186,6 +194,8 @@ class Recognizer:
             return self._conversation(fields, messages, response) if messages else None
         if isinstance(self.options.prompt_field, str) or not named:
             prompt += fields.among(INPUT) + fields.among(CONTEXT)
+        if self.options.response_field and not self.options.prompt_field and simplified(response) in CLASSES:
+            is_labelled = bool(named) or simplified(prompt[0]) in TEXT | LABELLED
         unread = MATERIAL | letters | (LABELLED if is_labelled else frozenset())
         material = () if named else tuple(fields.among(unread))
         extras: dict[str, Any] = {part: fields.extra(part) for part in EXTRAS}

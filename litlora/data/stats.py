@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from litlora.chat_format.dialects import simplified
 from litlora.data.labels import AnswerCounts
-from litlora.data.schema import CLASSES, RowSchema
+from litlora.data.schema import CLASSES, RowSchema, how_to_predict
 
 UNDESIRABLE = "the label is false, which marks an answer to avoid"
 
@@ -64,7 +64,7 @@ class DataStats:
         ]
         classes = [name for name in self.columns if name not in used and simplified(name) in CLASSES]
         if classes and all(schema.text for schema in self.schemas):
-            notes.append(f"To predict {classes[0]!r} from the text instead, give --data.response_field {classes[0]}.")
+            notes.append(how_to_predict(classes[0]))
         return [f"Read {count_of(self.rows)} from {self.name}.", *map(wrapped, notes)]
 
     def skip_notes(self) -> list[str]:

@@ -24,7 +24,7 @@ from litlora.inference.answers import GenerationRequest
 from litlora.inference.classify import LabelSet, class_metrics
 from litlora.inference.llm import LLM
 from litlora.inference.prompts import Prompt
-from litlora.inference.run_data import RunData, trained_prompts
+from litlora.inference.run_data import RunData, trained_prompts, with_earlier_prompts
 from litlora.inference.source import ModelSource
 from litlora.inference.tool_calls import is_match
 from litlora.options.data import MAX_LABELS, DataOptions
@@ -103,7 +103,8 @@ class EvaluationData:
         which = "validation rows, from" if has_own_files else "held-out rows of"
         notes = [f"Measuring on the run's {which} {data.stats[-1].name}.", f"Prompts use {source.template_name}."]
         read = cls._of(source, data, split, options.limit, expected, notes)
-        return read._compared_with(data.traced_train.prompts, split)._with_labels(source, data.labels)
+        trained = with_earlier_prompts(source, data.traced_train.prompts)
+        return read._compared_with(trained, split)._with_labels(source, data.labels)
 
     @classmethod
     def _of(
@@ -128,7 +129,7 @@ class EvaluationData:
         measured = split.row_numbers <= np.unique(split.row_numbers)[self.rows - 1]
         seen = np.unique(split.row_numbers[measured & np.isin(split.prompts, trained)]).tolist()
         note = (
-            f"{len(seen):,} of the {count_of(self.rows)} ({first_rows(seen)}) have a prompt that the run trained on, "
+            f"{len(seen):,} of the {count_of(self.rows)} ({first_rows(seen)}) have a prompt from the training data, "
             "so the figures are better than they would be on new data."
         )
         return replace(self, trained_on=seen, notes=self.notes + [note] * bool(seen))

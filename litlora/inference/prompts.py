@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from litlora.chat_format.dialects import simplified
 from litlora.chat_format.json_text import parse_if_json
 from litlora.chat_format.masks import MARKED
 from litlora.chat_format.messages import read_messages, read_text, read_tools
 from litlora.chat_format.tokenizer import OverLimit
 from litlora.data.conversations import Conversation, NothingToTrain, is_empty, read_content, with_system_prompt
 from litlora.data.readers import read_file
-from litlora.data.row_schema import normalise_row
+from litlora.data.row_schema import leaves_out_material, normalise_row
 from litlora.data.rows import BARE_TEXT, Row
-from litlora.data.schema import Recognizer, RowSchema
+from litlora.data.schema import RESPONSE, Recognizer, RowSchema
 from litlora.errors import DataError, OptionError
 from litlora.generation.engine import max_length
 from litlora.inference.source import ModelSource
@@ -143,6 +144,11 @@ def read_prompt_file(path: Path, options: DataOptions) -> Iterator[Question]:
                 )
             complete = dict.fromkeys(fields)
             schema, template = found[0][0], found[0][1].prompt_template
+            if options.labels and schema.material and leaves_out_material(schema, fields):
+                raise DataError(
+                    f"Can't tell whether to classify {list(schema.prompt)} or {list(schema.material)}. "
+                    "Rename the fields that the model was not trained on."
+                )
             question = _question(Row(row.place, fields), schema, replace(options, prompt_template=template))
             yield question._replace(is_filled=bool(template), fields=row.fields)
         except NothingToTrain:
@@ -186,7 +192,8 @@ def _given_json(option: str, value: object) -> object:
 def _schema(recognizer: Recognizer, columns: tuple[str, ...]) -> RowSchema | None:
     options = recognizer.options
     labelled, answered = (*columns, "label"), (*columns, options.response_field or "response")
-    for names in (*[labelled] * bool(options.labels), columns, answered, labelled):
+    relabelled = (*(name for name in columns if simplified(name) not in RESPONSE), "label")  # As of `text` and `target`
+    for names in (labelled, columns, answered, relabelled) if options.labels else (columns, answered, labelled):
         try:
             return recognizer.schema_of(names)
         except DataError:

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,8 @@ from litlora.errors import DataError, InputError, OptionError
 from litlora.inference.source import ModelSource
 from litlora.options.data import DataOptions
 from litlora.options.parser import check_options
-from litlora.runs.folder import STATE_FILE, Run, identity_files
+from litlora.options.recipes import read_recipe
+from litlora.runs.folder import RECIPE_FILE, STATE_FILE, Run, identity_files
 from litlora.runs.identity import Identity
 from litlora.runs.state import State, recorded_identity
 from litlora.runs.trained_prompts import read_trained_prompts
@@ -77,8 +79,20 @@ class RunData:
 
 def trained_prompts(source: ModelSource, access_token: str | None) -> NDArray[np.int64] | None:
     """Their digests, or None where they can't be known."""
-    if (digests := read_trained_prompts(source.folder)) is not None:
-        return digests
-    with contextlib.suppress(InputError):
-        return RunData.of(source, access_token).verified().traced_train.prompts
-    return None
+    if (digests := read_trained_prompts(source.folder)) is None:
+        with contextlib.suppress(InputError):
+            digests = RunData.of(source, access_token).verified().traced_train.prompts
+    return None if digests is None else with_earlier_prompts(source, digests)
+
+
+def with_earlier_prompts(source: ModelSource, digests: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Add those of the runs that this one went on from, as far as they are still there. Their splits may differ."""
+    recipe, seen = source.recipe, set()
+    while start := recipe.get("initial_adapter") or recipe.get("checkpoint_dir"):
+        folder = Path(str(start))
+        if folder in seen or (earlier := read_trained_prompts(folder)) is None:
+            break
+        seen.add(folder)
+        digests = np.union1d(digests, earlier)
+        recipe = read_recipe(folder / RECIPE_FILE) if (folder / RECIPE_FILE).exists() else {}
+    return digests

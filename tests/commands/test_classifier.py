@@ -10,8 +10,9 @@ import litlora
 from litlora.cli import main
 from litlora.export.publish import files_to_send
 from litlora.inference.classify import LabelSet, class_metrics
-from litlora.inference.prompts import encode
+from litlora.inference.prompts import encode, read_prompt_file
 from litlora.inference.source import ModelSource
+from litlora.options.data import DataOptions
 from tests import oracles
 from tests.data.stand_ins import prepared, shared, write_tokenizer
 from tests.data.test_real_templates import MODELS
@@ -193,3 +194,44 @@ def test_bad_input_is_refused_before_any_weights_load(options, message, tied_lla
     monkeypatch.setattr("litlora.commands.generate.loaded", None)
     with pytest.raises(litlora.InputError, match=message):
         litlora.generate(tied_llama, **{"prompt": "a"} | options)
+
+
+def test_a_classifier_reads_the_text_or_stops(tmp_path):
+    path, options = tmp_path / "new.csv", DataOptions(labels=LABELS)
+    path.write_text("id,text,target\n1,Hi,0\n")
+    assert [each.prompt[0]["content"] for each in read_prompt_file(path, options)] == ["Hi"]
+    path.write_text("user,text\nann,Hi\n")
+    with pytest.raises(litlora.DataError, match=r"line 2: .* classify \['user'\] or \['text'\]"):
+        list(read_prompt_file(path, options))
+
+
+@pytest.mark.parametrize(
+    ("answers", "labels"),
+    [(["YES"] * 4, LABELS), (["no", "maybe"] * 2, ["maybe", *LABELS]), (["a", "b"] * 2, ["a", "b"])],
+)
+def test_a_classifier_that_trains_on_keeps_its_labels(answers, labels, run, tied_llama):
+    rows = [{"text": f"Item {number}", "label": answer} for number, answer in enumerate(answers)]
+    assert litlora.inspect_data(tied_llama, initial_adapter=run.adapter_dir, data=rows)["labels"] == labels
+
+
+@pytest.mark.slow
+def test_rows_that_the_initial_adapter_trained_on_are_known(run, tied_llama, tmp_path):
+    path, quick = run.out_dir.with_name("rows.csv"), {"exact_match": False, "compare": False} | EXACT
+    earlier = set(litlora.evaluate(run.out_dir, data=path, **quick)["trained_on"])
+    data = {"path": path, "val_split_fraction": 0.5, "seed": 1}
+    options = {"data": data, "initial_adapter": run.out_dir, "train.max_steps": 1, "eval.samples": 0}
+    held_out = set(litlora.inspect_data(tied_llama, **options)["held_out"])
+    litlora.finetune_lora(tied_llama, out_dir=tmp_path, **options, **EXACT)
+    assert set(litlora.evaluate(tmp_path, **quick)["trained_on"]) == held_out & earlier != set()
+
+
+@pytest.mark.slow
+def test_a_weighted_run_resumes_in_the_middle_of_an_epoch(small_run, val_file, tmp_path):
+    options = small_run | {"data.path": [small_run["data.path"], val_file], "data.weights": [0.5, 1.5]}
+    options |= {"train.epochs": 2.2, "eval.samples": 0, "eval.interval": 99}
+    whole = litlora.finetune_lora(**options, out_dir=tmp_path / "whole")
+    options["out_dir"] = tmp_path / "parts"
+    litlora.finetune_lora(**options, callbacks=[lambda event: event.step == 4 and event.stop()])
+    with pytest.raises(litlora.OptionError, match="weights was"):
+        litlora.finetune_lora(**options | {"data.weights": [1, 1]}, resume=True)
+    assert litlora.finetune_lora(**options, resume=True).train_loss == whole.train_loss

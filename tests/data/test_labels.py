@@ -20,6 +20,7 @@ def labelled(*labels, text="text", label="label"):
         (["1,0", "NaN", "1E+00", "#N/A", "-1", "-1", "\N{MINUS SIGN}1"], "1 1 -1 -1 -1"),
         ([False, "TRUE", "False", True], "false true false true"),
         (["SPAM", "Spam ", "Spam", "ham", "ham"], "Spam Spam Spam ham ham"),
+        (["good", "Good.", "good", *["C", "C++"] * 2], "good good good C C++ C C++"),
     ],
 )
 def test_every_class_is_trained_in_one_spelling(given, wanted, tokenizer):
@@ -113,3 +114,23 @@ def test_a_template_and_a_system_prompt_make_the_turns(tokenizer):
 def test_a_template_takes_only_names(template):
     with pytest.raises(OptionError, match="only a field's name"):
         DataOptions(prompt_template=template)
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_template": "Is {review} good?"}])
+def test_a_named_class_column_has_one_spelling_too(options, tokenizer):
+    rows = labelled("good", "Good", "good", "#N/A", "bad", "bad", text="review", label="sentiment")
+    assert prepared(tokenizer, rows, response_field="sentiment", **options).labels == ["bad", "good"]
+
+
+@pytest.mark.parametrize(("text", "label"), [("review", "sentiment"), ("text", "target")])
+def test_the_error_names_the_column_to_predict(text, label, tokenizer):
+    rows = labelled(*[0, 1] * 5, text=text, label=label)
+    with pytest.raises(DataError, match=f"give --data.response_field {label}"):
+        prepared(tokenizer, rows)
+    data = prepared(tokenizer, rows, response_field=label)
+    assert (data.labels, data.train.row_count) == (["0", "1"], 10)
+
+
+def test_labels_that_the_user_tells_apart_stay_apart(tokenizer):
+    found = trained(tokenizer, labelled("mW", "MW", "NaN", ""), labels=["mW", "MW", "NaN"])
+    assert found == ["mW<end>", "MW<end>", "NaN<end>"]
