@@ -30,6 +30,7 @@ _OP, _ALL_GATHER, _HOOKS, _REDUCE_SCATTER, _SEND = 3, 120, 30, 100, 30
 _FSDP_COPIES = {"cpu": 8, "gpu": 3}  # Bytes read and written for each that is all-gathered. A CPU also faults pages in.
 _UNHIDDEN = 0.1  # Of what a GPU overlaps
 _OPTIMIZER_BYTES = 4  # Read and written for each byte of trained weights, gradients and state
+_SPECTRAL_BYTES, _SPECTRAL_FLOPS = 120, 45  # More, for each value of an adapter. The second grows with its rank.
 
 
 class TimeModel:
@@ -108,6 +109,9 @@ class TimeModel:
     def _optimizer_seconds(self, sharding: Sharding, stage: int) -> float:
         weights, speeds = self._memory.sharding_bytes(sharding, stage), self._speeds
         stepping = _OPTIMIZER_BYTES * weights.trained / speeds.memory
+        if self._memory.spectral:  # Every rank steps whole adapters.
+            values = weights.trained_alone / 4 * (sharding.shard_ranks if sharding.shards_adapters else 1)
+            stepping += values * (_SPECTRAL_BYTES / speeds.memory + _SPECTRAL_FLOPS * self._model.lora.rank / speeds.flops)
         return stepping + weights.all_reduced / self._link(self._hardware.ranks)
 
     def _seconds(self, cost: Cost, shape: Shape, graphed: bool, transfers: float = 0.0) -> float:
