@@ -232,10 +232,6 @@ def offload_weights(blocks: Sequence[nn.Module], device: torch.device, prefetch:
             wrap_forward(layer, with_weight_on_device, block, index)
 
 
-def offload_weight(layer: nn.Module, device: torch.device) -> None:
-    offload_weights([layer], device, prefetch=False)
-
-
 def offload_table(table: Embedding) -> None:
     """Keep an embedding on the CPU, and copy only the rows that are looked up. Reading the ids waits for the device."""
     table.weight = nn.Parameter(offloading.host_tensor(table.weight, torch.device("cpu")), requires_grad=False)

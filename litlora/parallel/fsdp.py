@@ -103,9 +103,6 @@ class Sharding:
         count = self.cpu_offloaded_blocks
         return [model.block(index * len(model.blocks) // count) for index in range(count)]
 
-    def offloaded_layers(self, model: GPT) -> list[Any]:
-        return [layer for block in self.offloaded_blocks(model) for layer in linear_layers(block)]
-
     def prefetches_offloaded(self, layers: int) -> bool:
         """That takes room for one more block, which offloading another makes, for as long as there is one."""
         return self.prefetch or self.cpu_offloaded_blocks < layers
