@@ -13,6 +13,7 @@ once a step, by train/optimizer.py. Where the host's time bounds a step, the pla
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -98,6 +99,11 @@ class Sharding:
     def stays_unsharded(self, blocks: range, layers: int) -> bool:
         return blocks.start >= layers - self.unsharded_blocks
 
+    def never_reshards_root(self, model: GPT) -> bool:
+        """Between steps. The root is unsharded at every peak anyway, and a frozen one has nothing new to all-gather."""
+        ends = (*model.embed_parameters(), *model.finish_parameters())
+        return self.unsharded_blocks > 0 and not any(parameter.requires_grad for parameter in ends)
+
     def offloaded_blocks(self, model: GPT) -> list[nn.Module]:
         """Spread out, so that the blocks between them hide their copies too."""
         count = self.cpu_offloaded_blocks
@@ -127,6 +133,8 @@ def layer_tables(model: GPT) -> list[Embedding]:
 def shard(model: GPT, mesh: DeviceMesh, sharding: Sharding) -> None:
     """Apply `fully_shard` to the blocks' units, to the embeddings and an untied head, and to the root."""
     ignored = sharding.ignored_parameters(model)
+    # Of the keys that a block shares with later ones. The risk is in changing them in place, which nothing does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
     def wrap(*modules: nn.Module, **settings: Any) -> Any:
         """Returns the first, which stands for the unit."""
@@ -179,11 +187,12 @@ def kept_unsharded(model: GPT, sharding: Sharding) -> Iterator[None]:
     yield  # After an error in a sharded step, the model is loaded anew.
     for unit in kept:
         unit.set_reshard_after_backward(True, recurse=False)
-        unit.reshard()
+        if unit is not model or not sharding.never_reshards_root(model):
+            unit.reshard()
 
 
 def reshard(model: GPT) -> None:
-    """After a forward pass that no backward pass follows, the root, the head and unsharded blocks are still whole."""
+    """Free what is still unsharded, as after a forward pass that no backward pass follows."""
     for module in model.modules() if isinstance(model, FSDPModule) else ():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -13,7 +13,7 @@ _PCIE_3, _PCIE_4, _PCIE_5, _NVLINK_3, _NVLINK_4 = 12, 24, 48, 12 * 20, 18 * 20.6
 NETWORK, _NETWORK = "100 Gbit/s", 12  # Between machines
 _SHARE_OF_PEAK = 0.7  # An 8B model's matmuls reach this on an H100. It is taken for memory bandwidth too.
 _CUDA_OWN_MIB = 1024  # The context, its kernels and NCCL's buffers
-_LAUNCHES, _COLLECTIVES = 1e5, 3e4  # A second, assumed
+_LAUNCHES, _COLLECTIVES = 2e5, 3e4  # A second, assumed
 
 
 @dataclass(frozen=True)

@@ -255,7 +255,9 @@ class MemoryModel:
         all_gather = max(weights.root, weights.in_collective / 2)
         gloo = all_gather + min(2 * all_gather, _GLOO_HEAP_BYTES)  # It works in a copy, and its threads have heaps.
         # A block's temporaries seldom fit the gaps that the last block's have left, so the heap holds them twice.
-        fragmentation = _CPU_FRAGMENTATION * transient + min(block_temporaries, _MOST_TEMPORARIES_IN_HEAP)
+        fragmentation = _CPU_FRAGMENTATION * (transient + weights.resident) + min(
+            block_temporaries, _MOST_TEMPORARIES_IN_HEAP
+        )
         return kernels + gloo + self._compiled * _CPU_COMPILER_BYTES + fragmentation
 
 

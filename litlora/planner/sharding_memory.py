@@ -154,6 +154,7 @@ class ShardingCounter:
         trains = [modules for modules, span in spans.items() if span.stop > model.lora.backward_from]
         backward = [units[modules] for modules in trains if modules not in kept]
         again_to_recompute = sharding.wrap_policy == "frozen_linear" and not sharding.prefetch
+        roots = [] if sharding.never_reshards_root(model) else [root]
         replicas = self._world_size // ranks  # Under HSDP, each shard is then all-reduced among these.
         return replace(
             whole,
@@ -175,7 +176,7 @@ class ShardingCounter:
             all_reduced=whole.all_reduced + 2 * 3 * _total(trained & self._with_one_moment) * (1 - 1 / ranks),
             hooks=len(units) + len(trains),
             all_gathers=all_gathers([*forward, *backward, *filter(None, (embedding, head, table))]),
-            all_gathers_per_step=all_gathers([units[modules] for modules in spans if modules in kept] + [root]),
+            all_gathers_per_step=all_gathers([units[modules] for modules in spans if modules in kept] + roots),
             all_gathers_to_recompute=all_gathers(forward, again_to_recompute / layers),
             reduce_scatters=sum(map(bool, scattered)),
             reduce_scattered=_total(trained) / ranks * (ranks - 1 + 2 * (replicas - 1) / replicas),

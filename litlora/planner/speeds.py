@@ -36,7 +36,7 @@ class Speeds:
 
 # One core of an AMD EPYC in float32, with gloo on loopback
 ASSUMED_CPU = Speeds(
-    flops=9e10, weights=7e9, memory=2e10, host_ops=2e5, offload=2e10, link=1e9, network=1e9, collectives=4e3
+    flops=9e10, weights=9e9, memory=2e10, host_ops=3e5, offload=2e10, link=9e8, network=9e8, collectives=4e3
 )
 
 
@@ -51,10 +51,15 @@ def measure_device(model: GPT, device: torch.device, assumed: Speeds) -> Speeds:
     weights = itertools.cycle([torch.ones(shape, dtype=dtype, device=device) for _ in range(count)])
 
     def matmul_seconds(tokens: int) -> float:
-        x = torch.ones(tokens, shape[1], dtype=dtype, device=device)
-        return _seconds(lambda: x @ next(weights).T @ next(weights), device) / 2  # Forward and backward
+        x, y, d_x = (torch.ones(tokens, shape[side], dtype=dtype, device=device) for side in (1, 0, 1))
 
-    memory = 2 * size / _seconds(lambda: next(weights).neg(), device)
+        def forward_and_backward() -> None:
+            torch.mm(torch.mm(x, next(weights).T, out=y), next(weights), out=d_x)
+
+        return statistics.median(_seconds(forward_and_backward, device)) / 2
+
+    # Every op here writes to memory that it has already. New pages would take longer than the op, on a CPU.
+    memory = 2 * size / min(_seconds(lambda: next(weights).neg_(), device))
     large, reading = matmul_seconds(many), size / memory
     if device.type == "cpu":  # It repacks the weight for every matmul. A GPU's small matmul would time its launch.
         small = matmul_seconds(_FEW_TOKENS)
@@ -64,7 +69,7 @@ def measure_device(model: GPT, device: torch.device, assumed: Speeds) -> Speeds:
     speeds = replace(assumed, flops=2 * many * values / large, weights=size / reading, memory=memory)
     if device.type == "cuda":
         pinned = torch.empty(shape, dtype=dtype, pin_memory=True)
-        speeds = replace(speeds, offload=size / _seconds(lambda: next(weights).copy_(pinned, True), device))
+        speeds = replace(speeds, offload=size / min(_seconds(lambda: next(weights).copy_(pinned, True), device)))
     return replace(speeds, host_ops=_host_ops(device))
 
 
@@ -92,7 +97,7 @@ def _host_ops(device: torch.device) -> float:
                 x = x.neg()
             x.backward()
 
-        return 2 * _CHAINED_OPS / _seconds(forward_and_backward, device)
+        return 2 * _CHAINED_OPS / min(_seconds(forward_and_backward, device))
 
 
 def _bus_bandwidth(ranks: Ranks, group: dist.ProcessGroup | None) -> float:
@@ -108,11 +113,11 @@ def _all_gather_seconds(ranks: Ranks, group: dist.ProcessGroup | None, shard_byt
     """The same on every rank."""
     shard = torch.zeros(shard_bytes, dtype=torch.uint8, device=ranks.device)
     full = shard.repeat(dist.get_world_size(group))
-    return max(ranks.gather(_seconds(lambda: all_gather(full, shard, group=group), ranks.device, _LEAST_CALLS)))
+    return max(ranks.gather(min(_seconds(lambda: all_gather(full, shard, group=group), ranks.device, _LEAST_CALLS))))
 
 
-def _seconds(run: Callable[[], object], device: torch.device, most_calls: int = _MOST_CALLS) -> float:
-    """The median time of a call, after one that warms up. A GPU gets several at once, to hide the wait for it."""
+def _seconds(run: Callable[[], object], device: torch.device, most_calls: int = _MOST_CALLS) -> list[float]:
+    """Of each call, after one that warms up. A GPU gets several at once, to hide the wait for it."""
     together, times = 1 if device.type == "cpu" else 4, list[float]()
     while len(times) <= _LEAST_CALLS or (len(times) <= most_calls and together * sum(times[1:]) < _SECONDS_EACH):
         began = time.perf_counter()
@@ -121,4 +126,4 @@ def _seconds(run: Callable[[], object], device: torch.device, most_calls: int = 
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         times.append((time.perf_counter() - began) / together)
-    return statistics.median(times[1:])
+    return times[1:]

@@ -26,8 +26,11 @@ _ATTENTION_SPEED, _SCAN_SPEED, _ADAPTER_SPEED = 0.35, 0.15, 0.4  # Of a large ma
 _DEQUANTISING_BYTES = {"cpu": 24, "gpu": 4}  # What a value costs beyond being read, as bytes of elementwise ops
 _COMPILED_BYTES, _COMPILED_OPS = 0.35, 0.5  # Of those that the trace counts
 # The host's time, in bare ops: for a traced op with the Python around it, and for an FSDP unit's hooks in one pass
-_OP, _ALL_GATHER, _HOOKS, _REDUCE_SCATTER, _SEND = 3, 120, 30, 100, 30
-_FSDP_COPIES = {"cpu": 8, "gpu": 3}  # Bytes read and written for each that is all-gathered. A CPU also faults pages in.
+_OP, _ALL_GATHER, _HOOKS, _REDUCE_SCATTER, _SEND = 3, 180, 30, 200, 30
+_FSDP_COPIES = {
+    "cpu": 16,
+    "gpu": 3,
+}  # Bytes read and written for each that is all-gathered. A CPU also faults pages in.
 _UNHIDDEN = 0.1  # Of what a GPU overlaps
 _OPTIMIZER_BYTES = 4  # Read and written for each byte of trained weights, gradients and state
 _SPECTRAL_BYTES, _SPECTRAL_FLOPS = 120, 45  # More, for each value of an adapter. The second grows with its rank.
@@ -111,7 +114,9 @@ class TimeModel:
         stepping = _OPTIMIZER_BYTES * weights.trained / speeds.memory
         if self._memory.spectral:  # Every rank steps whole adapters.
             values = weights.trained_alone / 4 * (sharding.shard_ranks if sharding.shards_adapters else 1)
-            stepping += values * (_SPECTRAL_BYTES / speeds.memory + _SPECTRAL_FLOPS * self._model.lora.rank / speeds.flops)
+            stepping += values * (
+                _SPECTRAL_BYTES / speeds.memory + _SPECTRAL_FLOPS * self._model.lora.rank / speeds.flops
+            )
         return stepping + weights.all_reduced / self._link(self._hardware.ranks)
 
     def _seconds(self, cost: Cost, shape: Shape, graphed: bool, transfers: float = 0.0) -> float:

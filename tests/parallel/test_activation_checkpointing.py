@@ -7,9 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+from litlora.model import offloading
 from litlora.model.config import LoRAConfig
+from litlora.model.lora import linear_layers
 from litlora.model.transforms import ActivationCheckpointing, ActivationPolicy
-from litlora.parallel.fsdp import Sharding
+from litlora.parallel.fsdp import Sharding, offload
 from litlora.planner.plan import MicroBatchPlan, Plan
 from litlora.planner.planner import Planner
 from litlora.planner.tracing import LiveBytes
@@ -59,13 +61,14 @@ def run_forced(jobs, report):
 @pytest.fixture(scope="module")
 def setups(small_run, untied_qwen, tmp_path_factory):
     base = small_run | {"train.global_batch_size": 5, "train.max_steps": 2, "train.max_norm": 0.3}
+    damped = base | {"optimizer.eps": 1e-4}  # AdamW would magnify the rounding of a gradient that is nearly zero.
     return {
         "tied, with dropout": base | {"lora_dropout": 0.2, "lora_head": True},
         "NF4, last two blocks": base | {"checkpoint_dir": untied_qwen, "quantize": "nf4", "lora_layers": 2},
         "experts": base | {"checkpoint_dir": write_variant("mixtral", tmp_path_factory.mktemp("mixtral"))},
         "parallel": base | {"checkpoint_dir": write_variant("gpt_neox", tmp_path_factory.mktemp("neox"))},
-        "recurrent": base | {"checkpoint_dir": write_variant("qwen3_5", tmp_path_factory.mktemp("qwen3_5"))},
-        "carry": base | {"checkpoint_dir": write_variant("gemma4", tmp_path_factory.mktemp("gemma4"))},
+        "recurrent": damped | {"checkpoint_dir": write_variant("qwen3_5", tmp_path_factory.mktemp("qwen3_5"))},
+        "carry": damped | {"checkpoint_dir": write_variant("gemma4", tmp_path_factory.mktemp("gemma4"))},
     }
 
 
@@ -88,6 +91,7 @@ def test_saving_memory_never_changes_the_result(ranks, setups, expected, tmp_pat
         replicated, partly = (
             run.ranks[0].weights_gib for run in (expected["parallel"], results["parallel", "a replicated block"])
         )
+        assert results["parallel", "a block kept"].ranks[0].weights_gib < 0.55 * replicated
         assert 0.55 < partly / replicated < 0.7
 
 
@@ -117,3 +121,41 @@ def test_offloaded_inputs_leave_the_device_and_come_back(untied_qwen, device):
     assert [held() is not None for held in inputs[1:]] == [False, True]
     loss.backward()
     assert tiny.relative_error({name: model.get_parameter(name).grad for name in expected}, expected) < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloaded_weights_are_copied_a_block_ahead(untied_qwen, device, monkeypatch):
+    device, lora = torch.device(device), LoRAConfig(tiny.BLOCK_PARTS)
+    model = tiny.load_model(untied_qwen, lora, device=device)[0]
+    batch = tiny.one_batch(tiny.random_examples([9, 12]))[0].to(device)
+    _, expected = tiny.adapter_gradients(model, batch)
+    weights = {layer: layer.weight for layer in linear_layers(model.blocks)}
+    ActivationCheckpointing(model, device, ActivationPolicy(3))
+    offload(model, Sharding(cpu_offloaded_blocks=3), device, rank=0)
+    for layer, weight in weights.items():
+        layer.weight.copy_(weight)
+    events, copy = [], offloading._CopyStream.copy
+    blocks = {block.qkv.weight.data_ptr(): index for index, block in enumerate(model.blocks)}
+
+    def noting_copy(stream, source, target):
+        events.extend([f"copy {blocks[source.data_ptr()]}"] if source.data_ptr() in blocks else [])
+        return copy(stream, source, target)
+
+    monkeypatch.setattr(offloading._CopyStream, "copy", noting_copy)
+    for index, block in enumerate(model.blocks):
+        block.qkv.register_forward_hook(lambda *_, index=index: events.append(str(index)))
+    model.zero_grad()
+    _, gradients = tiny.adapter_gradients(model, batch)
+    assert ", ".join(events) == "copy 0, copy 1, 0, copy 2, 1, 2, 2, copy 0, 1, 0"
+    assert tiny.relative_error(gradients, expected) < 1e-5 and all(layer.weight.is_cpu for layer in weights)
+
+
+@pytest.mark.gpu
+def test_per_layer_embeddings_are_looked_up_on_the_cpu(tmp_path):
+    device = torch.device("cuda")
+    model = tiny.load_model(write_variant("gemma4", tmp_path), LoRAConfig(), device=device)[0]
+    batch, table = tiny.one_batch(tiny.random_examples([9]))[0].to(device), model.layer_inputs.layer_embedding
+    expected, weight = model.embed(batch), table.weight
+    offload(model, Sharding(offloads_table=True), device, rank=0)
+    assert table.weight.copy_(weight).is_cpu
+    torch.testing.assert_close(model.embed(batch), expected)
