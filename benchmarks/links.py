@@ -2,8 +2,8 @@
 
     python -m benchmarks links --data instructions.json gsm8k/train.jsonl
 
-Each runs on loopback, and then between two network namespaces whose link is throttled until `block` all-gathers for
-four times as long as `none` computes. That part needs Linux, root, `ip` and `tc`.
+Each runs on loopback, and then between two network namespaces whose link is throttled until the bytes of `block`
+take four times as long as `none` computes. That part needs Linux, root, `ip` and `tc`.
 """
 
 import argparse

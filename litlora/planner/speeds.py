@@ -14,7 +14,7 @@ from litlora.model.lora import linear_layers
 from litlora.parallel.fabric import Ranks, all_gather
 
 _SECONDS_EACH, _LEAST_CALLS, _MOST_CALLS = 0.03, 3, 40
-_MOST_SIDE, _FEW_TOKENS, _MANY_TOKENS = 4096, 32, {"cpu": 256, "gpu": 4096}
+_MOST_SIDE, _FEW_TOKENS, _MANY_TOKENS = 4096, 32, {"cpu": 256, "gpu": 2048}
 _WEIGHT_BYTES = 96 * 2**20  # More than a cache holds, since a micro-batch finds no weight there
 _CHAINED_OPS = 50
 _FIRST_MESSAGE, _LARGEST_MESSAGE = 2**18, {"cpu": 2**24, "gpu": 2**27}

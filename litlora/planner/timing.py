@@ -31,6 +31,7 @@ _FSDP_COPIES = {
     "cpu": 16,
     "gpu": 3,
 }  # Bytes read and written for each that is all-gathered. A CPU also faults pages in.
+_SKEW = {"cpu": 6e-3, "gpu": 0}  # Seconds. A CPU's collective blocks until the slowest rank and its threads get there.
 _UNHIDDEN = 0.1  # Of what a GPU overlaps
 _OPTIMIZER_BYTES = 4  # Read and written for each byte of trained weights, gradients and state
 _SPECTRAL_BYTES, _SPECTRAL_FLOPS = 120, 45  # More, for each value of an adapter. The second grows with its rank.
@@ -70,7 +71,7 @@ class TimeModel:
             policy = policy_of(0, shape.tokens)
             gathered = weights.gathered(policy, first=index == 0)
             waiting = (gathered.received + weights.reduce_scattered) / self._link(sharding.shard_ranks)
-            waiting += (gathered.number + weights.reduce_scatters) / speeds.collectives
+            waiting += (gathered.number + weights.reduce_scatters) * (1 / speeds.collectives + _SKEW[self._device])
             copying = _FSDP_COPIES[self._device] * gathered.size / speeds.memory
             hooks = _ALL_GATHER * gathered.number + _REDUCE_SCATTER * weights.reduce_scatters + _HOOKS * weights.hooks
             offloading = weights.copied_per_micro_batch + self._offloaded_bytes(policy, shape.tokens)
