@@ -1,7 +1,6 @@
 """How fast a rank computes and communicates, from a short measurement at start-up."""
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
@@ -13,7 +12,7 @@ from litlora.model.gpt import GPT
 from litlora.model.lora import linear_layers
 from litlora.parallel.fabric import Ranks, all_gather
 
-_SECONDS_EACH, _LEAST_CALLS, _MOST_CALLS = 0.03, 3, 40
+_SECONDS_EACH, _LEAST_CALLS, _MOST_CALLS = 0.03, 5, 40
 _MOST_SIDE, _FEW_TOKENS, _MANY_TOKENS = 4096, 32, {"cpu": 256, "gpu": 2048}
 _WEIGHT_BYTES = 96 * 2**20  # More than a cache holds, since a micro-batch finds no weight there
 _CHAINED_OPS = 50
@@ -56,10 +55,10 @@ def measure_device(model: GPT, device: torch.device, assumed: Speeds) -> Speeds:
         def forward_and_backward() -> None:
             torch.mm(torch.mm(x, next(weights).T, out=y), next(weights), out=d_x)
 
-        return statistics.median(_seconds(forward_and_backward, device)) / 2
+        return _seconds(forward_and_backward, device) / 2
 
     # Every op here writes to memory that it has already. New pages would take longer than the op, on a CPU.
-    memory = 2 * size / min(_seconds(lambda: next(weights).neg_(), device))
+    memory = 2 * size / _seconds(lambda: next(weights).neg_(), device)
     large, reading = matmul_seconds(many), size / memory
     if device.type == "cpu":  # It repacks the weight for every matmul. A GPU's small matmul would time its launch.
         small = matmul_seconds(_FEW_TOKENS)
@@ -69,7 +68,7 @@ def measure_device(model: GPT, device: torch.device, assumed: Speeds) -> Speeds:
     speeds = replace(assumed, flops=2 * many * values / large, weights=size / reading, memory=memory)
     if device.type == "cuda":
         pinned = torch.empty(shape, dtype=dtype, pin_memory=True)
-        speeds = replace(speeds, offload=size / min(_seconds(lambda: next(weights).copy_(pinned, True), device)))
+        speeds = replace(speeds, offload=size / _seconds(lambda: next(weights).copy_(pinned, True), device))
     return replace(speeds, host_ops=_host_ops(device))
 
 
@@ -97,7 +96,7 @@ def _host_ops(device: torch.device) -> float:
                 x = x.neg()
             x.backward()
 
-        return 2 * _CHAINED_OPS / min(_seconds(forward_and_backward, device))
+        return 2 * _CHAINED_OPS / _seconds(forward_and_backward, device)
 
 
 def _bus_bandwidth(ranks: Ranks, group: dist.ProcessGroup | None) -> float:
@@ -113,11 +112,11 @@ def _all_gather_seconds(ranks: Ranks, group: dist.ProcessGroup | None, shard_byt
     """The same on every rank."""
     shard = torch.zeros(shard_bytes, dtype=torch.uint8, device=ranks.device)
     full = shard.repeat(dist.get_world_size(group))
-    return max(ranks.gather(min(_seconds(lambda: all_gather(full, shard, group=group), ranks.device, _LEAST_CALLS))))
+    return max(ranks.gather(_seconds(lambda: all_gather(full, shard, group=group), ranks.device, _LEAST_CALLS)))
 
 
-def _seconds(run: Callable[[], object], device: torch.device, most_calls: int = _MOST_CALLS) -> list[float]:
-    """Of each call, after one that warms up. A GPU gets several at once, to hide the wait for it."""
+def _seconds(run: Callable[[], object], device: torch.device, most_calls: int = _MOST_CALLS) -> float:
+    """Of the fastest call: start-up is a busy time. A GPU gets several calls at once, to hide the wait for it."""
     together, times = 1 if device.type == "cpu" else 4, list[float]()
     while len(times) <= _LEAST_CALLS or (len(times) <= most_calls and together * sum(times[1:]) < _SECONDS_EACH):
         began = time.perf_counter()
@@ -126,4 +125,4 @@ def _seconds(run: Callable[[], object], device: torch.device, most_calls: int = 
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         times.append((time.perf_counter() - began) / together)
-    return times[1:]
+    return min(times[1:])  # The first warms up.
