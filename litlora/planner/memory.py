@@ -88,7 +88,7 @@ class MemoryModel:
         trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
         self._checkpoint_bytes = min(_MOST_CHECKPOINT_BYTES, (TRAINED_COPIES - 1) * trained)
         adapters = [layer.lora_a.nbytes + layer.lora_b.nbytes for layer in model.adapted_layers().values()]
-        group = min(trained, max([_SPECTRAL_GROUP_BYTES, *adapters]))
+        group = min(trained, max([_SPECTRAL_GROUP_BYTES, sum(adapters) // 16, *adapters]))
         self.spectral = spectral = optimizer == "spectral"
         self._optimizer_workspace = spectral * _SPECTRAL_COPIES * group
         counter = ShardingCounter(model, hardware.ranks, hardware.device_type, spectral)
