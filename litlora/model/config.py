@@ -213,26 +213,6 @@ class GPTConfig:
         """Whether a token's result changes with the length of its example, so that no prefix can be shared."""
         return any(rope.kind in ("dynamic", "longrope") for rope in self.ropes if rope is not None)
 
-    @property
-    def heads(self) -> int:
-        return max((mixer.heads for mixer in self.attentions), default=1)
-
-    @property
-    def kv_heads(self) -> int:
-        return max((mixer.kv_heads for mixer in self.attentions), default=1)
-
-    @property
-    def head_size(self) -> int:
-        return max((mixer.head_size for mixer in self.attentions), default=8)
-
-    @property
-    def score_cap(self) -> float | None:
-        return next((mixer.score_cap for mixer in self.attentions), None)
-
-    @property
-    def mlp_width(self) -> int:
-        return max(block.mlp_width for block in self.blocks)
-
 
 @dataclass(frozen=True)
 class LoRAConfig:
