@@ -196,7 +196,7 @@ def _with_absolute_paths(data: DataOptions) -> DataOptions:
     def absolute(path: Any) -> Any:
         if isinstance(path, list):
             return [absolute(item) for item in path]
-        return os.path.abspath(path) if path and is_local(path) else path
+        return os.path.abspath(os.path.expanduser(path)) if path and is_local(path) else path
 
     data = replace(data, url=None)  # Its file is here by now, and an address may hold a token.
     return replace(data, **{name: absolute(getattr(data, name)) for name in ("path", "val_path", "chat_template")})

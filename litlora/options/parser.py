@@ -36,6 +36,7 @@ _BRACKETED_WORD = re.compile(r"\[[^,\"']+\]")  # As a stop text or a token, `[EN
 _ONLY_ONCE = re.compile(r"config|prompt|prompt_file|messages|tools|data\.\w+_field")
 _REMOVED = {"ollama_base": "Ollama no longer takes adapters. `litlora merge_lora` writes a model for it."}
 _WORDS = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping", Any: "value"}
+_LISTS = {"labels": "texts in quotes, such as ['0', 'yes']", "weights": "numbers, such as '[3, 1]'"}
 # Pairs that can't both be set. Setting the first takes the second out of the recipe, since a flag overrides it.
 _EXCLUDES = (
     ("data.val_path", "data.val_split_fraction"),
@@ -325,6 +326,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         if name.endswith("token"):
             raise OptionError(f"{name} must be a string.") from None
         shown = " ".join(f"{value!r:.80}".split())
+        if example := _LISTS.get(name.rpartition(".")[2]):
+            raise OptionError(f"{name} takes a list of {example}. Replace {shown} with one.") from None
         raise OptionError(f"{name} takes one of: {describe_values(kind)}. Replace {shown} with such a value.") from None
 
 
