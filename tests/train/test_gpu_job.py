@@ -99,3 +99,12 @@ def test_full_fine_tuning_adds_to_its_gradients_in_place(options, tmp_path):
         trainer = set_up(job, Ranks(job.devices), print)
         with trainer.optimizer.accumulating():
             assert all(parameter.grad is not None for parameter in trainer.model.parameters())
+
+
+@two_gpus
+def test_a_pipelines_stages_replay_cuda_graphs(options, on_the_cpu, tmp_path):
+    """One row at a time, so that the first stage has two micro-batches between their forward and backward graphs."""
+    graphed = {"wrap_policy": "pipeline", "compile": False, "cuda_graphs": True, "train.micro_batch_size": 1}
+    result = run_together({"graphed": options | graphed}, 2, tmp_path)["graphed"]
+    assert result.plan.cuda_graphs and len(result.plan.stages) == 2
+    assert_close_in_16_bits(result, on_the_cpu)
