@@ -1,9 +1,9 @@
-"""Exact match on WikiSQL before and after the run of tutorials/first-finetune.md, beside PEFT with the same settings.
+"""Exact match on WikiSQL before and after the run of tutorials/first-finetune.md, beside AdamW for twice as long.
 
     python -m benchmarks wikisql FOLDER
 
-FOLDER holds train.jsonl, valid.jsonl and test.jsonl. PEFT gets the same tokens in the same steps, at the same
-learning rates, and its answers are written by Transformers.
+FOLDER holds train.jsonl, valid.jsonl and test.jsonl. PEFT gets the tokens, steps and learning rates of the AdamW
+run, and its answers are written by Transformers.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import math
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ from litlora.train.optimizer import learning_rate
 
 MARKER = "\nA: "
 MAX_NEW_TOKENS = 100
+SETTINGS = {"litlora": {"train.epochs": 0.5}, "adamw": {"optimizer.lr": 1e-3}}
 
 
 def train_peft(case: Case) -> torch.nn.Module:
@@ -74,7 +76,7 @@ def show(name: str, loss: float, matches: list[bool]) -> None:
 def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--tools", nargs="+", choices=["litlora", "peft"], default=["litlora", "peft"])
+    parser.add_argument("--tools", nargs="+", choices=["base", *SETTINGS, "peft"], default=["base", *SETTINGS, "peft"])
     parser.add_argument("--seed", type=int, default=1337)
     args = parser.parse_args()
     machine, test = Machine.present(), args.folder / "test.jsonl"
@@ -82,21 +84,24 @@ def main(parser: argparse.ArgumentParser) -> None:
         "checkpoint_dir": args.model,
         "data.path": str(args.folder),
         "data.response_marker": MARKER,
-        "optimizer.lr": 1e-3,
         "seed": args.seed,
         "accelerator": machine.device,
         "precision": machine.precision,
     }
     print(header("Model", "Test loss", "Exact match", "Standard error"))
     with tempfile.TemporaryDirectory() as scratch:
-        if "litlora" in args.tools:
+        for tool in (tool for tool in args.tools if tool != "peft"):
             with contextlib.redirect_stdout(sys.stderr):
-                run = litlora.finetune_lora(**options, out_dir=Path(scratch, "run"))
-                report = litlora.evaluate(run.out_dir, data=test, stop="\n", max_new_tokens=MAX_NEW_TOKENS)
-            for name, result in (("Base", report["base"]), ("litlora", report["tuned"])):
-                show(name, result["loss"], [answer["match"] for answer in result["answers"]])
+                model, began = args.model, time.process_time()
+                if tool != "base":
+                    model = litlora.finetune_lora(**options | SETTINGS[tool], out_dir=Path(scratch, tool)).out_dir
+                    print(f"The run took {time.process_time() - began:.0f} CPU seconds.")
+                data = {"path": test, "response_marker": MARKER}
+                report = litlora.evaluate(model, data=data, stop="\n", max_new_tokens=MAX_NEW_TOKENS, compare=False)
+            result = report["model" if tool == "base" else "tuned"]
+            show(tool, result["loss"], [answer["match"] for answer in result["answers"]])
         if "peft" in args.tools:
-            case = Case("wikisql", options, 0, Path(scratch))
+            case = Case("wikisql", options | SETTINGS["adamw"], 0, Path(scratch))
             model = train_peft(case)
             model.save_pretrained(Path(scratch, "peft"))
             with contextlib.redirect_stdout(sys.stderr):
