@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from litlora.runs import atomic
-from litlora.runs.folder import ADAPTER_FILES, FINAL, INITIAL, is_adapter, runs_of
+from litlora.runs.folder import ADAPTER_FILES, FINAL, INITIAL, RECIPE_FILE, is_adapter, runs_of
 from litlora.runs.state import recorded_identity
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -27,7 +27,7 @@ def copy_initial_adapter(adapter: Path, run_folder: Path) -> None:
     if copy.exists():
         return
     atomic.partial_of(copy).mkdir(exist_ok=True)
-    for name in (*ADAPTER_FILES, *_TOKENIZER_FILES):
+    for name in (*ADAPTER_FILES, *_TOKENIZER_FILES, RECIPE_FILE):
         if (adapter / name).exists():
             shutil.copyfile(adapter / name, atomic.partial_of(copy) / name)
     atomic.publish(copy)
