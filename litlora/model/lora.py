@@ -86,7 +86,8 @@ class LoRALinear(nn.Module):
 
     @property
     def has_adapter(self) -> bool:
-        return bool(self.adapted if self.switched is None else self.switched.parts)
+        # Dynamo puts no guard on `bool` of a dict, so an adapted block would reuse an unadapted one's compiled code.
+        return len(self.adapted if self.switched is None else self.switched.parts) > 0
 
     @property
     def has_gain(self) -> bool:
