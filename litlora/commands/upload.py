@@ -8,11 +8,12 @@ from tqdm import tqdm
 from litlora.adapters.peft import CONFIG_FILE
 from litlora.checkpoint.hub import is_repo_id
 from litlora.errors import OptionError
+from litlora.export.card import ASKED_WITH, public_recipe
 from litlora.export.publish import files_to_send, send
 from litlora.options.commands import UploadOptions
 from litlora.options.parser import PathLike, check_options
 from litlora.output import unfailing_output
-from litlora.runs.folder import trained_folder
+from litlora.runs.folder import RECIPE_FILE, trained_folder
 
 
 @unfailing_output()
@@ -34,6 +35,9 @@ def upload(checkpoint_dir: PathLike, repo_id: str, **options: Any) -> str | None
     for name, content in files.items():
         size = content.stat().st_size if isinstance(content, Path) else len(content)
         print(f"  {name} ({tqdm.format_sizeof(size, 'B')})")
+    for name, text in public_recipe(folder).get("data", {}).items():
+        if name in ASKED_WITH:
+            print(f"{RECIPE_FILE} holds data.{name}: {text!r:.300}")
     if isinstance(config := files.get(CONFIG_FILE), bytes) and b'"base_model_name_or_path": null' in config:
         print("The base model is a local folder, so the upload does not name it.")
         print("If it is on the hub, name it with --base_model_id.")

@@ -17,8 +17,11 @@ from litlora.runs.folder import ADAPTER_FILES, FINAL, RECIPE_FILE, SUMMARY_FILE
 
 Kind = Literal["adapter", "merged", "gguf", "full"]
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
-_PUBLIC_TEXTS = {"method", "precision", "quantize", "matmul", "wrap_policy", "prompt_style", "response_marker"}
-_PUBLIC_TEXTS |= {"system_prompt", "prompt_template", "labels"}  # The adapter can't be asked properly without them.
+ASKED_WITH = ("system_prompt", "prompt_template", "labels")  # The adapter can't be asked properly without them.
+_PUBLIC_TEXTS = {"method", "precision", "quantize", "matmul", "wrap_policy", "lora_target_modules"}
+_PUBLIC_TEXTS |= {"optimizer.name", "train.lr_schedule"}  # A rate means nothing without its optimizer.
+_PUBLIC_TEXTS |= {f"data.{name}" for name in ("prompt_style", "response_marker", *ASKED_WITH)}
+_TARGETS = re.compile("lora_(query|key|value|projection|mlp|target_modules)")
 _SHOWN = re.compile(
     r"lora_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
@@ -54,14 +57,14 @@ def public_recipe(folder: Path) -> dict[str, Any]:
     return _public(recipe)
 
 
-def _public(settings: dict[str, Any]) -> dict[str, Any]:
+def _public(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     public: dict[str, Any] = {}
     for name, value in settings.items():
         items = value if isinstance(value, list) and value else [value]
         if isinstance(value, dict):
-            if group := _public(value):
+            if group := _public(value, f"{prefix}{name}."):
                 public[name] = group
-        elif all(isinstance(item, int | float) for item in items) or (name in _PUBLIC_TEXTS and value):
+        elif all(isinstance(item, int | float) for item in items) or (f"{prefix}{name}" in _PUBLIC_TEXTS and value):
             public[name] = value
     return public
 
@@ -78,6 +81,8 @@ def model_card(kind: Kind, folder: Path, base: str | None, drift: float | None =
     recipe = public_recipe(folder)
     groups = {name: group for name, group in recipe.items() if isinstance(group, dict)}
     flat = recipe | {f"{name}.{key}": value for name, group in groups.items() for key, value in group.items()}
+    if "lora_target_modules" in flat:  # It overrides the switches, and a regular expression would break the table.
+        flat = {name: value for name, value in flat.items() if not _TARGETS.fullmatch(name)}
     metadata = huggingface_hub.ModelCardData(
         base_model=base,
         library_name={"adapter": "peft", "gguf": None}.get(kind, "transformers"),
@@ -90,6 +95,7 @@ def model_card(kind: Kind, folder: Path, base: str | None, drift: float | None =
         multimodal=_is_multimodal(folder),
         base=base,
         drift=drift,
+        asked_with=[name for name in ASKED_WITH if f"data.{name}" in flat],
         settings={name: value for name, value in flat.items() if _SHOWN.match(name) and value is not False},
         **_figures(folder),
     )

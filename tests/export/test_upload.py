@@ -13,7 +13,8 @@ import yaml
 
 import litlora
 from litlora.cli import main
-from litlora.export.card import hub_id
+from litlora.export.card import hub_id, public_recipe
+from litlora.runs.folder import trained_folder
 from tests import tiny
 
 TOKEN = "hf_" + "s" * 34
@@ -177,3 +178,15 @@ def test_a_model_that_was_trained_into_checkpoints_is_not_the_hubs(tmp_path):
     (folder := tmp_path / "checkpoints" / "mine" / "final").mkdir(parents=True)
     (folder / "hyperparameters.yaml").touch()
     assert hub_id(str(folder)) is None
+
+
+def test_the_recipe_keeps_what_gives_its_numbers_their_meaning_and_its_texts_are_shown(run, tmp_path, capsys):
+    path = shutil.copytree(trained_folder(run), tmp_path / "adapter") / "hyperparameters.yaml"
+    recipe = {"lora_mlp": True, "lora_target_modules": "q_proj", "optimizer": {"name": "spectral", "lr": 0.08}}
+    recipe |= {"train": {"lr_schedule": "linear"}, "data": {"system_prompt": "Sort"}}
+    path.write_text(yaml.safe_dump(recipe | {"log": {"labels": "private"}}))
+    assert public_recipe(path.parent) == recipe
+    litlora.upload(path.parent, "me/sorter", dry_run=True)
+    out = capsys.readouterr().out
+    assert "data.system_prompt: 'Sort'" in out and "Send `system_prompt`" in out
+    assert "spectral" in out and "lora_mlp" not in out
