@@ -12,12 +12,13 @@ import litlora
 from litlora.checkpoint.folder import Checkpoint
 from litlora.model import fast_paths
 from litlora.model import transforms as compiling
-from litlora.model.config import Dtypes, LoRAConfig
+from litlora.model.config import DeltaNetConfig, Dtypes, LoRAConfig
 from litlora.model.fast_paths import Case, FastPaths, Outcome
 from litlora.model.graphs import CudaGraphs
 from litlora.ops import attention
 from litlora.ops.kernels import uses
 from tests import tiny
+from tests.families.variants import VARIANTS, write_variant
 from tests.flash_stand_in import flash_on_the_cpu
 from tests.runs import assert_same_training
 
@@ -118,6 +119,46 @@ def test_each_card_is_offered_what_it_runs_well(capability, chosen, tmp_path):
     model = empty_model(tiny.write_checkpoint(tmp_path, "mixtral", **WIDE), "bf16-true")
     used = FastPaths(Case(model, CUDA, capability, device_present=False)).used
     assert used & {"efficient_attention", "flash_attention", "experts_triton", "grouped_mm", "cuda_graphs"} == chosen
+
+
+@pytest.mark.parametrize(
+    ("variant", "sizes", "chosen"),
+    [
+        ("gemma4", {"global_head_dim": 512}, {"flash_attention", "efficient_attention", "cuda_graphs"}),
+        ("gemma4", {"global_head_dim": 20}, {"flash_attention"}),  # Its global blocks would read `segments`.
+        ("qwen3_5", {}, {"flash_attention", "delta_rule", "cuda_graphs"}),
+    ],
+)
+def test_each_mixer_is_offered_its_own_kernel(variant, sizes, chosen, tmp_path):
+    model = empty_model(tiny.write_checkpoint(tmp_path, variant, **VARIANTS[variant][1] | sizes), "bf16-true")
+    used = FastPaths.assumed(model, "cuda").used
+    assert used & {"efficient_attention", "flash_attention", "delta_rule", "cuda_graphs"} == chosen
+
+
+@pytest.mark.parametrize(
+    ("capability", "triton", "fla", "need"),
+    [
+        ((9, 0), "3.6.0", "0.6.2", "Triton 3.7.1"),
+        ((8, 0), "3.6.0", "0.6.2", ""),
+        ((9, 0), "3.7.1", "0.6.2", ""),
+        ((8, 0), "3.9.0", "0.4.1", "the fla-core package"),
+    ],
+)
+def test_flas_kernels_are_kept_from_versions_that_break_them(capability, triton, fla, need, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(fast_paths.metadata, "distributions", lambda name: [types.SimpleNamespace(version=fla)])
+    model = types.SimpleNamespace(config=types.SimpleNamespace(mixers=[DeltaNetConfig(2, 4, 128, 128, 4)]))
+    lacks = fast_paths.FAST_PATHS["delta_rule"].lacks(Case(model, CUDA, capability))
+    assert lacks.startswith(need) if need else lacks is None
+
+
+@pytest.mark.parametrize("variant", ["gemma4", "qwen4_moe", "lfm3"])
+def test_the_check_of_compiling_covers_each_kind_of_block(variant, tmp_path, monkeypatch):
+    model, compiled = empty_model(write_variant(variant, tmp_path)), []
+    monkeypatch.setattr(compiling, "_compile", lambda half: compiled.append(half.__self__.config) or half)
+    monkeypatch.setattr(fast_paths.shutil, "which", lambda compiler: compiler)
+    paths = FastPaths(Case.on(tiny.CPU, model), pytest.fail)
+    assert paths.check_on_demand("compile") and set(compiled) == set(model.config.blocks)
 
 
 @pytest.fixture(scope="module")
