@@ -22,7 +22,8 @@ from litlora.planner.workload import Step, Workload
 # faster, and on a CPU they fall out of the cache. Both are doubled where each one all-gathers or dequantises weights.
 _EFFICIENT_TOKENS, _ENOUGH_TOKENS = {"cpu": 256, "gpu": 1024}, {"cpu": 2048, "gpu": 16384}
 USUAL_SHARE = 0.9  # Of the micro-batches. The largest of these is the usual size.
-_CLEARLY_FASTER = 1.05  # A smaller gain is within the estimate's error, so the simpler layout stays.
+# For a smaller gain the simpler layout stays: within a policy, where the gain costs memory, and between policies.
+_CLEARLY_FASTER, _FASTER_POLICY = 1.05, 1.02
 _MICRO_BATCHES_PER_STAGE, _TAPERS = (1, 1.5, 2, 3, 4, 6, 8, 16), (1, 2, 3)
 _BLOCKS_PER_UNIT, _FURTHER_RUNGS = (2, 4), (0, 1, 2, 4, 8, 16)
 _WORTH_MEMORY = 0.5  # Seconds that a whole run must gain, for FSDP to hold more than it has to
@@ -83,7 +84,7 @@ class Search:
         return max(1, plain, min(checkpointed, efficient))
 
     def _find_fastest(self, policy: str, budget: float) -> Layout | None:
-        """Replicas, then FSDP, then pipelines. A later one must be clearly faster."""
+        """Replicas, then FSDP, then pipelines. Of those that are about as fast, the first."""
         replicated, sharded = self._replicated(policy), self._sharded(policy)
         layouts = [self._timed(sharding, budget) for sharding in replicated]
         if not self._unbeatable(best := _preferred(layouts)):
@@ -99,7 +100,7 @@ class Search:
                     layouts.append(self._fastest_pipeline(count, budget))
             if policy != "auto" and sharded:  # And so does named FSDP.
                 layouts = list(filter(None, layouts))[:1]
-            best = _preferred(layouts)
+            best = _preferred(layouts, _FASTER_POLICY)
         if self._options.cuda_graphs is True:
             return _preferred(layout for layout in layouts if layout and layout.sharding.may_graph) or best
         return best
@@ -112,7 +113,7 @@ class Search:
         shape = _mean_shape(steps)
         (policy,) = self._activations.fastest(layout.sharding, 0, [1], math.inf)
         least = self._timing.stage_seconds(layout.sharding, 0, policy, shape, graphed=True)
-        return layout.seconds <= _CLEARLY_FASTER * least
+        return layout.seconds <= _FASTER_POLICY * least
 
     # The shardings of each policy
 
@@ -254,11 +255,11 @@ class Search:
         return tokens["cpu" if self._hardware.device_type == "cpu" else "gpu"] * (2 if repeats_work else 1)
 
 
-def _preferred(layouts: Iterable[Layout | None]) -> Layout | None:
+def _preferred(layouts: Iterable[Layout | None], margin: float = _CLEARLY_FASTER) -> Layout | None:
     """The first that is about as fast as any."""
     fitting = list(filter(None, layouts))
     least = min((layout.seconds for layout in fitting), default=0)
-    return next((layout for layout in fitting if layout.seconds <= _CLEARLY_FASTER * least), None)
+    return next((layout for layout in fitting if layout.seconds <= margin * least), None)
 
 
 def _shapes(steps: list[Step]) -> list[Shape]:
