@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from litlora.commands.upload import upload
     from litlora.train.callbacks import Event
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CheckpointError",
     "DataError",
