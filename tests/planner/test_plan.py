@@ -79,7 +79,8 @@ def test_named_fsdp_spends_spare_memory_on_fewer_all_gathers(plan):
     rows = {"lengths": (200,) * 1600, "speeds": PCIE, "wrap_policy": "block"}
     tight, some, roomy = (plan(gib, 4, **rows) for gib in (7, 12, 40))
     assert tight.unsharded_blocks < some.unsharded_blocks < roomy.unsharded_blocks == 32
-    assert roomy.exchanged_gib_per_update == pytest.approx(13.6 * 3 / 4, rel=0.02)
+    # Adapters are all-gathered and reduce-scattered, and the spectral optimizer all-reduces three copies of them.
+    assert roomy.exchanged_gib_per_update == pytest.approx((13.49 + (2 + 2 * 3) * 0.156) * 3 / 4, rel=0.01)
     assert plan(40, 4, optimize="memory", **rows).unsharded_blocks == 0
 
 
