@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import sys
-from typing import Any
+
+from typing_extensions import Unpack
 
 from litlora.commands.load import answering_source, loaded
 from litlora.commands.terminal import show_side_by_side, show_stream, warn
@@ -11,12 +12,13 @@ from litlora.errors import DataError, InputError, Interrupted
 from litlora.inference.llm import Chat
 from litlora.inference.prompts import read_tools_option
 from litlora.options.inference import SamplingOptions, TerminalChatOptions
+from litlora.options.keywords import TerminalChatKeywords
 from litlora.options.parser import PathLike, check_options
 
 _HELP = "/reset forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends."
 
 
-def chat(checkpoint_dir: PathLike, **options: Any) -> None:
+def chat(checkpoint_dir: PathLike, **options: Unpack[TerminalChatKeywords]) -> None:
     """Talk to a model on the terminal. From a program, use `litlora.load(...).chat()`.
 
     Args:

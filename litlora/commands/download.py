@@ -1,18 +1,20 @@
 """`litlora download`."""
 
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from litlora.checkpoint.folder import Checkpoint
 from litlora.checkpoint.hub import Source, is_repo_id
 from litlora.errors import CheckpointError, OptionError
 from litlora.families import FAMILIES
 from litlora.options.commands import DownloadOptions
+from litlora.options.keywords import DownloadKeywords
 from litlora.options.parser import check_options
 from litlora.options.recipes import hub_recipes, read_recipe
 
 
-def download(repo_id: str, **options: Any) -> Path | None:
+def download(repo_id: str, **options: Unpack[DownloadKeywords]) -> Path | None:
     """Download the files that litlora reads of a model, and return their folder.
 
     Args:

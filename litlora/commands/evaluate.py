@@ -9,6 +9,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from typing_extensions import Unpack
 
 from litlora.commands.load import loaded
 from litlora.commands.terminal import printable, warn
@@ -19,6 +20,7 @@ from litlora.inference.evaluate import EvaluationData
 from litlora.inference.source import ModelSource
 from litlora.options.data import DataOptions, rows_by_option
 from litlora.options.inference import EvaluateOptions
+from litlora.options.keywords import EvaluateKeywords
 from litlora.options.parser import PathLike, check_options, flatten, take_rows
 
 _SHOWN_MISTAKES = 10
@@ -31,7 +33,7 @@ class Evaluation(dict[str, Any]):
         return f"<evaluation: a dict with the keys {', '.join(self)}>"
 
 
-def evaluate(checkpoint_dir: PathLike, **options: Any) -> dict[str, Any]:
+def evaluate(checkpoint_dir: PathLike, **options: Unpack[EvaluateKeywords]) -> dict[str, Any]:
     """Print how an adapter and its base model do, or a plain model, and return what `--json` prints.
 
     Args:

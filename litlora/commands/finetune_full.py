@@ -1,9 +1,11 @@
 """`litlora finetune_full`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+
+from typing_extensions import Unpack
 
 from litlora.commands.finetune_lora import finetune
+from litlora.options.keywords import FinetuneKeywords
 from litlora.options.parser import PathLike, parse_options
 from litlora.train.callbacks import Callback, Metric, UserFunctions
 from litlora.train.result import Result
@@ -15,7 +17,7 @@ def finetune_full(
     config: PathLike | None = None,
     callbacks: Iterable[Callback] = (),
     metrics: Iterable[Metric] | Mapping[str, Metric] = (),
-    **options: Any,
+    **options: Unpack[FinetuneKeywords],
 ) -> Result:
     """Train every weight, and return the run's figures. Its `model_dir` is a Hugging Face folder.
 

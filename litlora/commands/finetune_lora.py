@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
 from litlora.adapters.inherit import format_changes, parse_run_options
 from litlora.adapters.setup import require_initial_fit, with_initial_settings
@@ -19,6 +20,7 @@ from litlora.data.readers import write_rows
 from litlora.data.sources import is_local
 from litlora.errors import InputError, OptionError
 from litlora.options.data import DataOptions, rows_by_option
+from litlora.options.keywords import FinetuneKeywords
 from litlora.options.parser import PathLike
 from litlora.options.run import FinetuneOptions
 from litlora.options.sweep import SweepOptions
@@ -47,7 +49,7 @@ def finetune_lora(
     config: PathLike | None = None,
     callbacks: Iterable[Callback] = (),
     metrics: Iterable[Metric] | Mapping[str, Metric] = (),
-    **options: Any,
+    **options: Unpack[FinetuneKeywords],
 ) -> Result:
     """Train LoRA adapters, and return the run's figures and where its adapter is.
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from litlora.commands.load import answering_source, loaded
 from litlora.commands.terminal import printable, show_side_by_side, show_stream, warn
 from litlora.data.conversations import is_empty, with_system_prompt
@@ -29,6 +31,7 @@ from litlora.inference.prompts import (
 )
 from litlora.inference.source import ModelSource
 from litlora.options.inference import GenerateOptions
+from litlora.options.keywords import GenerateKeywords
 from litlora.options.parser import PathLike, check_options
 
 Record = dict[str, Any]
@@ -41,7 +44,7 @@ _COLUMNS = {
 }
 
 
-def generate(checkpoint_dir: PathLike, **options: Any) -> list[dict[str, Any]]:
+def generate(checkpoint_dir: PathLike, **options: Unpack[GenerateKeywords]) -> list[dict[str, Any]]:
     """Print a model's answers, and return the records that `--json` prints.
 
     Args:

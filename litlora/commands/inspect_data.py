@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 from rich.text import Text
+from typing_extensions import Unpack
 
 from litlora.adapters.inherit import parse_run_options
 from litlora.commands.inputs import read_inputs
@@ -15,6 +16,7 @@ from litlora.data.examples import Examples
 from litlora.data.inspect import describe, in_file_order, training_file_splits
 from litlora.data.prepare import PreparedData
 from litlora.data.stats import count_of, first_rows
+from litlora.options.keywords import FinetuneKeywords
 from litlora.options.parser import PathLike
 
 SHOWN_EXAMPLES = 3
@@ -30,7 +32,11 @@ class DataReport(dict[str, Any]):
 
 
 def inspect_data(
-    checkpoint_dir: PathLike | None = None, *, config: PathLike | None = None, json: bool = False, **options: Any
+    checkpoint_dir: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    json: bool = False,
+    **options: Unpack[FinetuneKeywords],
 ) -> dict[str, Any]:
     """Print what `finetune_lora` would train on with the same arguments, and return it row by row.
 

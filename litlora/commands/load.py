@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
 from litlora.errors import OptionError
 from litlora.inference.llm import LLM
 from litlora.inference.source import ModelSource
 from litlora.options.inference import ChatOptions, ModelOptions
+from litlora.options.keywords import ModelKeywords
 from litlora.options.parser import PathLike, check_options
 
 
-def load(path: PathLike, **options: Any) -> LLM:
+def load(path: PathLike, **options: Unpack[ModelKeywords]) -> LLM:
     """Load a run's adapter folder with its base model, or a plain model by folder or hub id.
 
     Args:

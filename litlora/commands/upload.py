@@ -1,9 +1,9 @@
 """`litlora upload`."""
 
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
+from typing_extensions import Unpack
 
 from litlora.adapters.peft import CONFIG_FILE
 from litlora.checkpoint.hub import is_repo_id
@@ -11,13 +11,14 @@ from litlora.errors import OptionError
 from litlora.export.card import ASKED_WITH, public_recipe
 from litlora.export.publish import files_to_send, send
 from litlora.options.commands import UploadOptions
+from litlora.options.keywords import UploadKeywords
 from litlora.options.parser import PathLike, check_options
 from litlora.output import unfailing_output
 from litlora.runs.folder import RECIPE_FILE, trained_folder
 
 
 @unfailing_output()
-def upload(checkpoint_dir: PathLike, repo_id: str, **options: Any) -> str | None:
+def upload(checkpoint_dir: PathLike, repo_id: str, **options: Unpack[UploadKeywords]) -> str | None:
     """Put an adapter, a merged model or a GGUF adapter on the hub, and return its address.
 
     Args:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from litlora.adapters.new_tokens import starting_rows, unknown_tokens
 from litlora.adapters.peft import CONFIG_FILE, StoredAdapter
@@ -29,6 +30,7 @@ from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.fast_paths import Case, FastPaths
 from litlora.model.gpt import GPT
 from litlora.options.inference import ModelOptions, SamplingOptions
+from litlora.options.keywords import SamplingKeywords
 from litlora.options.parser import PathLike, check_options
 from litlora.output import wrapped
 from litlora.parallel.devices import Devices, release_memory
@@ -101,20 +103,31 @@ class LLM:
         top_p: float = SamplingOptions.top_p,
         seed: int | None = SamplingOptions.seed,
         tools: Tools = None,
-        **sampling: Any,
+        *,
+        min_p: float = SamplingOptions.min_p,
+        repetition_penalty: float = SamplingOptions.repetition_penalty,
+        stop: str | list[str] | None = None,
     ) -> str:
         """Answer a user's text or a list of messages, in the format that was trained."""
-        named = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        return "".join(self.stream(prompt, tools=tools, seed=seed, **named, **sampling))
+        sampling: SamplingKeywords = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampling |= {"repetition_penalty": repetition_penalty, "max_new_tokens": max_new_tokens}
+        return "".join(self.stream(prompt, tools=tools, **sampling | {"seed": seed, "stop": stop}))
 
-    def stream(self, prompt: str | Messages, *, tools: Tools = None, **sampling: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str | Messages, *, tools: Tools = None, **sampling: Unpack[SamplingKeywords]
+    ) -> Iterator[str]:
         """The answer in pieces, as it is generated. No piece ends inside a character."""
         options = check_options(SamplingOptions, sampling)
         request = GenerationRequest(encode(self.source, prompt, tools), options.max_new_tokens)
         return (text for _, text in AnswerBatch(self.engine(), self.tokenizer, [request], options))
 
     def generate_batch(
-        self, prompts: Sequence[str | Messages], *, tools: Tools = None, batch_size: int | None = None, **sampling: Any
+        self,
+        prompts: Sequence[str | Messages],
+        *,
+        tools: Tools = None,
+        batch_size: int | None = None,
+        **sampling: Unpack[SamplingKeywords],
     ) -> list[str]:
         """Answer many prompts, `batch_size` at once. Unset, that is as many as fit."""
         options = check_options(SamplingOptions, sampling)
@@ -138,7 +151,9 @@ class LLM:
         """In order. Another `tokenizer` brings other stop tokens."""
         return AnswerBatch(self.engine(batch_size), tokenizer or self.tokenizer, requests, options).finished()
 
-    def chat(self, sys_prompt: str | None = None, *, tools: Tools = None, **sampling: Any) -> "Chat":
+    def chat(
+        self, sys_prompt: str | None = None, *, tools: Tools = None, **sampling: Unpack[SamplingKeywords]
+    ) -> "Chat":
         """A conversation that keeps its turns and their KV cache, with the adapter that is loaded now."""
         return Chat(self.engine(), self.source, sys_prompt, tools, check_options(SamplingOptions, sampling))
 

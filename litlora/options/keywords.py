@@ -44,7 +44,9 @@ class TrainKeywords(TypedDict, total=False):
     max_steps: int | None
     max_time: float | None
     max_seq_length: int | None
+    lr_schedule: Literal["cosine", "linear", "constant"]
     lr_warmup_steps: int | None
+    lr_warmup_fraction: float | None
     min_lr: float
     max_norm: float | None
     save_interval: int | None
@@ -65,7 +67,8 @@ class EvalKeywords(TypedDict, total=False):
 
 
 class OptimizerKeywords(TypedDict, total=False):
-    lr: float
+    name: Literal["spectral", "adamw"] | None
+    lr: float | Literal["auto"]
     weight_decay: float
     betas: tuple[float, float]
     eps: float
@@ -167,6 +170,10 @@ class GenerateKeywords(ChatKeywords, total=False):
     num_samples: int
     batch_size: int | None
     json: bool
+    classify: bool
+    labels: list[str] | None
+    output: str | None
+    overwrite: bool
 
 
 class TerminalChatKeywords(ChatKeywords, total=False):
