@@ -33,7 +33,7 @@ def gradients_in_a_graph(model, captured, batch):
 
 def generated_log_probs(engine):
     engine._agree = lambda tokens: [9] * len(tokens)  # Rounding could change a greedy choice.
-    request = Request(list(range(40, 52)), SamplingOptions(max_new_tokens=3), log_probs=256)
+    request = Request(list(range(40, 52)), SamplingOptions(max_new_tokens=3), log_probs=tiny.SHAPE["vocab_size"])
     (answer,) = engine.run([engine.add(request)])
     return torch.tensor([sorted(each.likeliest) for each in answer.log_probs])[..., 1]
 
