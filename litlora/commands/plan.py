@@ -4,18 +4,20 @@ import contextlib
 import sys
 from dataclasses import asdict, replace
 from json import dumps
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from typing_extensions import Unpack
 
 from litlora.adapters.inherit import parse_run_options
 from litlora.commands.inputs import open_model, read_data
 from litlora.errors import OptionError
 from litlora.model.fast_paths import Case, FastPaths
 from litlora.model.gpt import GPT
+from litlora.options.keywords import FinetuneKeywords
 from litlora.options.parser import PathLike
 from litlora.options.run import FinetuneOptions, Precision, WrapPolicy
 from litlora.parallel.devices import Devices, present_devices, require_usable_gpus
@@ -37,7 +39,7 @@ def plan(
     config: PathLike | None = None,
     gpu: str | None = None,
     json: bool = False,
-    **options: Any,
+    **options: Unpack[FinetuneKeywords],
 ) -> Plan:
     """Print and return the plan of a run with the same arguments. No weights are read or downloaded.
 
