@@ -184,7 +184,7 @@ def _name(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _scores(name: str, result: object) -> dict[str, float]:
+def _scores(name: str, result: Any) -> dict[str, float]:
     named = {f"{name}_{key}": value for key, value in result.items()} if isinstance(result, Mapping) else {name: result}
     scores = {}
     for key, value in named.items():
