@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from json import dumps
-from typing import Any
 
 import huggingface_hub
+from typing_extensions import Unpack
 
 import litlora
 from litlora.checkpoint.folder import Checkpoint
@@ -21,6 +21,7 @@ from litlora.commands.doctor_checks import Check
 from litlora.commands.terminal import printable
 from litlora.errors import LitLoRAError, OptionError
 from litlora.options.commands import DoctorOptions
+from litlora.options.keywords import DoctorKeywords
 from litlora.options.parser import PathLike, check_options
 from litlora.parallel.devices import Devices
 from litlora.parallel.gpus import usable_gpus
@@ -40,7 +41,7 @@ class Diagnosis:
     checks: list[Check]
 
 
-def doctor(checkpoint_dir: PathLike | None = None, json: bool = False, **options: Any) -> Diagnosis:
+def doctor(checkpoint_dir: PathLike | None = None, json: bool = False, **options: Unpack[DoctorKeywords]) -> Diagnosis:
     """Check this machine, and print a report to paste into a bug report. No weights are read or downloaded.
 
     After the report, it raises a `LitLoRAError` if something that a run needs is broken.
