@@ -22,6 +22,7 @@ BENCHMARKS = {
     "merge": ("merge:main", "Peak memory and time of merge_lora"),
     "data": ("prepare_data:main", "Preparing data beside TRL"),
     "steps": ("steps:main", "Steps and CPU seconds to a held-out loss: the default optimizer beside AdamW"),
+    "optimizer": ("steps:overhead", "What the optimizer adds to a step on a CPU"),
     "wikisql": ("wikisql:main", "Exact match before and after the first fine-tune, beside PEFT"),
 }
 
