@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from typing_extensions import Unpack
+
 from litlora.adapters.inherit import parse_run_options
 from litlora.commands.finetune_lora import prepared_job
+from litlora.options.keywords import FinetuneKeywords
 from litlora.options.parser import PathLike, flat_settings, flatten, parse_options
 from litlora.options.run import FinetuneOptions
 from litlora.options.sweep import SweepOptions, checked_grid, combinations
@@ -41,7 +44,7 @@ def sweep(
     *,
     grid: Mapping[str, Any] | None = None,
     config: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[FinetuneKeywords],
 ) -> SweepResult:
     """Try settings, drop the losers early by their held-out loss, and leave the best in `out_dir` as an ordinary run.
 
