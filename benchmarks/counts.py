@@ -145,6 +145,12 @@ def sharded(bench: Bench, policy: str, most: float) -> Found:
     return f"{own / unsharded:.2f}x ({1e3 * own:.0f} ms over {1e3 * unsharded:.0f})", own <= most * unsharded
 
 
+def optimizer_step(bench: Bench, size: str) -> Found:
+    with bench.run(size, USUAL, compile=False, cuda_graphs=False) as trainer, bench.meter.counting_bytes():
+        found = bench.meter.of(trainer.optimizer.step, 1, 1e-4)
+    return f"{found['kernels']:,} kernels, {found['bytes'] / GIB:.1f} GiB", found["kernels"] <= 1000
+
+
 def _launches(token: Counter) -> Found:
     how = "graphed" if token["replays"] else "eager"
     return f"{token['kernels']:,.0f}, {how}", token["kernels"] <= 650 and how == "graphed"
@@ -194,6 +200,14 @@ ROWS: dict[str, tuple[str, str, Callable[[Bench], Found]]] = {
         _FEW_CAPTURES,
         partial(captures, workload=Workload(16, shared=30)),
     ),
+    **{
+        f"optimizer {size}": (
+            f"Kernels and bytes of the optimizer's step, {size.upper()}",
+            "1,000",
+            partial(optimizer_step, size=size),
+        )
+        for size in ("1b", "8b")
+    },
     "block": ("Kernels of a compiled block, forward and backward", "55", block_kernels),
     **{
         f"graphed {matmul}": (f"8B, 16 rows, `{matmul}`", "graphed", partial(graphed, matmul=matmul))

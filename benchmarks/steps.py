@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import litlora
+from benchmarks.stepping import first_batches, started
 from benchmarks.tables import add_write_option, header, publish, row
 from litlora.options.recipes import read_recipe
 from litlora.runs.folder import RECIPE_FILE
@@ -226,6 +227,26 @@ def _mean_gain(column: Iterable[object]) -> object:
     steps, seconds, bounds = zip(*gains, strict=True)
     bound = "about " if len(words := {*bounds} - {""}) > 1 else "".join(words)
     return Gain(statistics.geometric_mean(steps), statistics.geometric_mean(seconds), bound)
+
+
+def overhead(parser: argparse.ArgumentParser) -> None:
+    """The CPU time of each optimizer's update, beside that of the rest of a step of 16 short instructions."""
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rank", type=int, default=16)
+    args = parser.parse_args()
+    options = {"checkpoint_dir": args.model, "data.path": args.folder / "instructions.json", "lora_r": args.rank}
+    print(header("Optimizer", "Tokens in a step", "Forward and backward", "Update", "Added"))
+    for name in ("adamw", "spectral"):
+        with started(options | {"optimizer.name": name, "accelerator": "cpu", "compile": False}) as trainer:
+            for batch in first_batches(trainer, 2):  # The first warms up.
+                began = time.process_time()
+                for micro_batch in trainer.micro_batches(batch):
+                    trainer.accumulate(micro_batch)
+                passes = time.process_time() - began
+                trainer.optimizer.step(batch.trained_tokens, 1e-4)
+                update = time.process_time() - began - passes
+        print(row(name, batch.tokens, f"{passes:.2f} s", f"{update:.3f} s", f"{update / passes:.1%}"))
 
 
 def main(parser: argparse.ArgumentParser) -> None:

@@ -41,7 +41,10 @@ def _auto_rate(options: FinetuneOptions, checkpoint: WeightedCheckpoint, train: 
 
 def relative_rate(config: GPTConfig, rank: int, steps: int, epochs: float) -> float:
     """The spectral optimizer's peak rate, as a multiple of `weight_scale`."""
-    return 0.15 * math.sqrt(config.width / config.layers) * (max(steps, 16) / 16) ** -0.3 / max(epochs, 1) ** 0.5
+    shape = math.sqrt(
+        config.width / config.layers
+    )  # A weight's norm grows with the width, and all layers move at once.
+    return 0.15 * shape * (16 / max(rank, 8)) ** 0.2 * (16 / max(steps, 16)) ** 0.3 / math.sqrt(max(epochs, 1))
 
 
 def adamw_per_spectral(width: int) -> float:

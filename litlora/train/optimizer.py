@@ -149,7 +149,7 @@ class AdapterOptimizer:
 
     def _squared_norm(self, views: Sequence[Tensor]) -> Tensor:
         """Squaring would copy the whole buffer, and a single norm over it would lose digits on a CPU."""
-        return torch.stack(torch._foreach_norm(views or [self.gradients.new_zeros(1)])).square().sum()
+        return torch.stack(torch._foreach_norm([*views] or [self.gradients.new_zeros(1)])).square().sum()
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {"loss_scale": self.loss_scale, "good_steps": self._good_steps, **self.trained}

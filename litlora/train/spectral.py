@@ -52,7 +52,7 @@ class _Factors(NamedTuple):
 
     parameter: Tensor
     start: int  # In elements
-    count: int
+    size: int  # How many
     partner: int  # The number of the first one's other factor. As are even, and each B follows its A.
     gain: float  # What the forward pass multiplies them by
 
@@ -97,7 +97,7 @@ class _Group:
 
     def __init__(self, layers: list[LoRALinear], tensors: Mapping[Tensor, Tensors], settings: OptimizerOptions) -> None:
         self._settings, self._rank = settings, layers[0].rank
-        self._own = {p: tensors[p] for layer in layers for p in (layer.lora_a, layer.lora_b)}
+        self._own: dict[Tensor, Tensors] = {p: tensors[p] for layer in layers for p in (layer.lora_a, layer.lora_b)}
         self._stacks: dict[tuple[int, bool], list[_Factors]] = defaultdict(list)  # By n, and whether they are Bs
         number = 0
         for layer in layers:
@@ -110,9 +110,7 @@ class _Group:
                     self._stacks[n, bool(is_b)].append(factors)
                     starts[is_b] += count * n * self._rank
                 number += 2 * count
-        in_order = [
-            (f.partner + 2 * i, f.gain) for f in itertools.chain(*self._stacks.values()) for i in range(f.count)
-        ]
+        in_order = [(f.partner + 2 * i, f.gain) for f in itertools.chain(*self._stacks.values()) for i in range(f.size)]
         places = {partner ^ 1: place for place, (partner, _) in enumerate(in_order)}
         device = self._own[layers[0].lora_a].squares.device
         self._partners = torch.tensor([places[partner] for partner, _ in in_order], device=device)
@@ -129,7 +127,9 @@ class _Group:
         # Adapters are small beside the frozen weights, which FSDP all-gathers in every micro-batch.
         sizes = [parameter.numel() for parameter in self._own]
         buffer = taken.new_zeros(3, sum(sizes))
-        whole, shards, rows = {}, [], []
+        whole: dict[Tensor, Tensors] = {}
+        shards: list[Tensor] = []
+        rows: list[Tensor] = []
         for (parameter, own), piece in zip(self._own.items(), buffer.split(sizes, 1), strict=True):
             value, gradient, momentum = piece.unflatten(1, parameter.shape)
             whole[parameter], first = Tensors(value, gradient, momentum, own.squares), first_row(parameter)
@@ -145,9 +145,12 @@ class _Group:
 
         def pieces(factors: _Factors, n: int) -> list[Tensor]:
             *matrices, squares = tensors[factors.parameter]
-            size = factors.count * n
-            own_squares = squares.narrow(0, factors.start // self._rank, size)
-            return [*(matrix.view(-1).narrow(0, factors.start, size * self._rank) for matrix in matrices), own_squares]
+            columns = factors.size * n
+            own_squares = squares.narrow(0, factors.start // self._rank, columns)
+            return [
+                *(matrix.view(-1).narrow(0, factors.start, columns * self._rank) for matrix in matrices),
+                own_squares,
+            ]
 
         return [
             [list(field) for field in zip(*(pieces(factors, n) for factors in stack), strict=True)]
@@ -161,11 +164,13 @@ class _Group:
             wide = [m.view(-1, n, self._rank).mT if is_b else m.view(-1, self._rank, n) for m in matrices]
             stacks.append(Tensors._make([*wide, squares.view(-1, 1, n)]))
         _update(stacks, self._partners, self._gains, self._settings, rate, taken)
-        targets, sources = [], []
-        for (values, _, momenta, squares), copy in zip(views, copies, strict=True):
-            for pieces, joined in ((values, copy.value), (momenta, copy.momentum), (squares, copy.squares)):
-                targets += pieces
-                sources += joined.split([piece.numel() for piece in pieces])
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
+        for fields, copy in zip(views, copies, strict=True):
+            for pieces, joined in zip(fields, copy, strict=True):
+                if joined is not copy.gradient:
+                    targets += pieces
+                    sources += joined.split([piece.numel() for piece in pieces])
         torch._foreach_copy_(targets, sources)
 
 

@@ -1,10 +1,11 @@
-"""Store a checkpoint of today's format, which every later release must resume: `python -m tests.stored.make`.
+"""Store a checkpoint of today's format, which later releases must resume: `python -m tests.stored.make [spectral]`.
 
 Run it when the format's number goes up, and keep the older folders. A folder that was released never changes.
 """
 
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from litlora.runs.state import FORMAT
 from tests import tiny
 
 
-def main():
+def main(*variant):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         tiny.write_checkpoint(folder / "model", hidden_size=12, intermediate_size=10, num_hidden_layers=2, head_dim=4)
@@ -27,14 +28,14 @@ def main():
             lora_dropout=0.1,
             lora_head=True,
             train={"max_steps": 6, "global_batch_size": 4, "save_interval": 4},
-            optimizer={"lr": 0.01},
+            optimizer={} if variant else {"lr": 0.01},
         )
         (folder / "expected").mkdir()
         (result.adapter_dir / "adapter_model.safetensors").rename(folder / "expected/adapter_model.safetensors")
         losses = {"train_loss": result.train_loss, "val_loss": result.val_loss}
         (folder / "expected/losses.json").write_text(json.dumps(losses) + "\n")
 
-        stored = Path(__file__).with_name(f"format-{FORMAT}")
+        stored = Path(__file__).with_name("-".join(["format", str(FORMAT), *variant]))
         shutil.rmtree(stored, ignore_errors=True)
         later = shutil.ignore_patterns("final", "summary.json", "report.html", "csv", ".*")  # As if killed in step 5
         shutil.copytree(folder, stored, ignore=later)
@@ -44,4 +45,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
