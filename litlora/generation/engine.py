@@ -21,6 +21,7 @@ from litlora.model.config import GPTConfig
 from litlora.options.inference import SamplingOptions
 
 FORWARD_TOKENS = 2048  # In one forward pass. Longer prompts are prefilled in chunks, which bounds the activations.
+_CPU_FORWARD_TOKENS = 512  # Larger activations are fresh pages from the operating system each time, which is slow.
 MAX_BATCH_SIZE = 64
 _CAPACITY_STEP = 256  # A slot's length is a multiple of it.
 _USUAL_ANSWER = 512  # A request waits until there is room for this many new tokens. Its slot grows if it needs more.
@@ -77,6 +78,7 @@ class Engine:
         cached_tokens: float = math.inf,
         state_tokens: int = 0,
         may_graph: bool = False,
+        inference_mode: bool = False,
         say: Callable[[str], None] = print,
         agree: Callable[[list[int]], list[int]] | None = None,
         device: torch.device | None = None,
@@ -89,6 +91,7 @@ class Engine:
                 newest request is preempted, and is prefilled again later.
             state_tokens: What a slot's recurrent state counts for in that.
             may_graph: Use CUDA graphs, which need all weights on one device. If they fail, `say` is told why.
+            inference_mode: Makes each op cheaper for the host. It is for a model that never trains or moves.
             agree: Where several ranks run one model, gives each the same tokens in place of those that it sampled.
                 All ranks must then make the same calls.
         """
@@ -99,6 +102,7 @@ class Engine:
             state_tokens,
         )
         self._say, self._agree = say if may_graph and can_graph(model, self.device) else None, agree
+        self._mode = torch.inference_mode if inference_mode else contextlib.nullcontext
         self._waiting: deque[Generation] = deque()
         self._running: dict[Slot, Generation] = {}  # From the oldest
         self._slots: dict[Model, Slots] = {}
@@ -130,14 +134,11 @@ class Engine:
         fails again ends with that error.
         """
         try:
-            self._schedule()
-            for slots in list(self._slots.values()):
-                prefilled = 0
-                while prefilled < FORWARD_TOKENS:
-                    count, complete, logits = slots.prefill(FORWARD_TOKENS)
-                    self._advance(slots, complete, logits)
-                    prefilled += count or FORWARD_TOKENS
-                self._advance(slots, *slots.decode())
+            with self._mode():
+                self._schedule()
+                for slots in list(self._slots.values()):
+                    self._prefill(slots)
+                    self._advance(slots, *slots.decode())
         except BaseException as error:
             self._recover(error)
             raise
@@ -159,6 +160,14 @@ class Engine:
         finally:
             for generation in generations:
                 self.cancel(generation)
+
+    def _prefill(self, slots: Slots) -> None:
+        chunk = min(FORWARD_TOKENS, _CPU_FORWARD_TOKENS) if self.device.type == "cpu" else FORWARD_TOKENS
+        prefilled = 0
+        while prefilled < FORWARD_TOKENS:
+            count, complete, logits = slots.prefill(chunk)
+            self._advance(slots, complete, logits)
+            prefilled += count or FORWARD_TOKENS
 
     def _advance(self, slots: Slots, ready: Sequence[Slot], logits: Tensor | None) -> None:
         if not ready or logits is None:

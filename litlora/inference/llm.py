@@ -172,6 +172,7 @@ class LLM:
             cached_tokens=self.device_map.cached_tokens,
             state_tokens=self.device_map.state_tokens,
             may_graph=may_graph,
+            inference_mode=self.device_map.is_on_one_device and self.device_map.device.type == "cpu",
             say=_say,
         )
 
