@@ -3,7 +3,8 @@
 import importlib.util
 import shlex
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from litlora.adapters.peft import WEIGHTS_FILE
 from litlora.chat_format.served_template import TEMPLATE_FILE, served_template
@@ -15,6 +16,7 @@ from litlora.export.gguf_adapter import has_fused_form, refuse_what_gguf_lacks, 
 from litlora.export.staging import choose_out_dir, staged
 from litlora.inference.source import ModelSource
 from litlora.options.commands import GGUFOptions
+from litlora.options.keywords import GGUFKeywords
 from litlora.options.parser import PathLike, check_options
 from litlora.output import unfailing_output
 
@@ -22,7 +24,7 @@ _ADAPTER, _FUSED_ADAPTER = "adapter.gguf", "adapter-fused.gguf"
 
 
 @unfailing_output()
-def export_gguf(checkpoint_dir: PathLike, **options: Any) -> Path:
+def export_gguf(checkpoint_dir: PathLike, **options: Unpack[GGUFKeywords]) -> Path:
     """Write a folder with the adapter as GGUF and its chat template, for llama.cpp, and return its path.
 
     Args:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from litlora.adapters.folding import fold
 from litlora.checkpoint.side_files import write_config, write_tokenizer
@@ -20,6 +21,7 @@ from litlora.inference.source import ModelSource
 from litlora.model.config import Dtypes
 from litlora.options.commands import MergeOptions
 from litlora.options.inference import ModelOptions
+from litlora.options.keywords import MergeKeywords
 from litlora.options.parser import PathLike, check_options
 from litlora.output import unfailing_output
 from litlora.parallel.devices import Devices
@@ -34,7 +36,7 @@ class Merged:
 
 
 @unfailing_output()
-def merge_lora(checkpoint_dir: PathLike, **options: Any) -> Merged:
+def merge_lora(checkpoint_dir: PathLike, **options: Unpack[MergeKeywords]) -> Merged:
     """Write an adapter and its base model as one Hugging Face folder, and check that it predicts as they do.
 
     Args:
