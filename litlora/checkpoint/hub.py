@@ -14,7 +14,7 @@ from huggingface_hub import errors, utils
 
 from litlora.checkpoint.tensors import GPTQ_CONFIG_FILE, WEIGHT_FILES, weight_formats
 from litlora.errors import CheckpointError
-from litlora.files import read_json
+from litlora.files import read_optional_json
 
 _DOWNLOADS = "checkpoints"
 _SMALL_FILES = [
@@ -67,7 +67,9 @@ class Source:
             return cls.locate(str(_DOWNLOADS / path), token)
         source = cls(path, model, revision or "main")
         snapshot = source._fetch_small_files(token)
-        return replace(source, folder=snapshot, revision=snapshot.name)
+        source = replace(source, folder=snapshot, revision=snapshot.name)
+        source._require_processors_template(token)
+        return source
 
     def require(self, names: Sequence[str], token: str | None) -> None:
         """Download those of the files that are absent, where they can be had."""
@@ -78,6 +80,13 @@ class Source:
         """All but the weights. A file that is there stays as it is, since its owner may have edited it."""
         with utils.disable_progress_bars():
             self.require(_SMALL_FILES, token)
+        self._require_processors_template(token)
+
+    def _require_processors_template(self, token: str | None) -> None:
+        """Mistral Small 3.1 has no other. Where there is one, asking for this would fail an offline run's cache."""
+        if "text_config" in read_optional_json(self.folder / "config.json") and not _has_template(self.folder):
+            with utils.disable_progress_bars():
+                self.require(["chat_template.json"], token)
 
     def weight_files(self, token: str | None) -> list[Path]:
         """Those of the first format that the folder has in full, or else of the first that can be downloaded."""
@@ -156,9 +165,12 @@ def _snapshot(repo_id: str, **settings: Any) -> Any:
 
 def _may_lack_its_template(folder: Path) -> bool:
     """LitGPT, which writes model_config.yaml, leaves chat_template.jinja on the hub."""
-    if not (folder / "model_config.yaml").exists() or (folder / "chat_template.jinja").exists():
-        return False
-    return not read_json(folder / "tokenizer_config.json").get("chat_template")
+    return (folder / "model_config.yaml").exists() and not _has_template(folder)
+
+
+def _has_template(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    return (folder / "chat_template.jinja").exists() or bool(read_optional_json(settings).get("chat_template"))
 
 
 def is_repo_id(name: str) -> bool:

@@ -138,6 +138,23 @@ def test_any_failure_of_the_client_is_explained_without_the_signature_of_an_addr
     assert set(logged) == {"Error while downloading from https://example.org/file"}
 
 
+@pytest.mark.parametrize("model", ["org/model", "checkpoints/org/model"])
+@pytest.mark.parametrize("has_another", [False, True])
+def test_a_processors_template_is_fetched_where_there_is_no_other(model, has_another, tmp_path, monkeypatch):
+    files = {"config.json": {"text_config": {}}, "chat_template.json": {"chat_template": tiny.TEMPLATE}}
+    files["tokenizer_config.json"] = files["chat_template.json"] if has_another else {}
+
+    def snapshot(repo_id, allow_patterns, local_dir=tmp_path / COMMIT, **_):
+        local_dir.mkdir(parents=True, exist_ok=True)
+        for name in files.keys() & allow_patterns:
+            (local_dir / name).write_text(json.dumps(files[name]))
+        return local_dir
+
+    monkeypatch.setattr("litlora.checkpoint.hub._snapshot", snapshot)
+    monkeypatch.chdir(tmp_path)
+    assert (Source.locate(model).folder / "chat_template.json").exists() != has_another
+
+
 @pytest.mark.slow
 def test_a_token_opens_a_gated_model_and_is_written_nowhere(hub, tmp_path):
     done = hub("org/gated", "--access_token", "hf_secret")
