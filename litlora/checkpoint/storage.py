@@ -11,6 +11,7 @@ from litlora.checkpoint.quantised.bnb import BitsAndBytes
 from litlora.checkpoint.quantised.scheme import Scheme
 from litlora.errors import OptionError
 from litlora.model.gpt import GPT
+from litlora.model.layers import SmallLinear
 from litlora.model.lora import LoRALinear
 from litlora.ops.dequantise import dequantise
 from litlora.quant.format import QuantFormat
@@ -30,7 +31,7 @@ class Weight(Protocol):
 def packable_layers(model: GPT) -> Iterator[tuple[str, LoRALinear]]:
     """The head and the routers are small, and their errors count most, so they are never quantised."""
     for name, layer in model.blocks.named_modules(prefix="blocks"):
-        if isinstance(layer, LoRALinear) and getattr(layer, "packable", True):
+        if isinstance(layer, LoRALinear) and not isinstance(layer, SmallLinear):
             yield name, layer
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -82,7 +83,7 @@ def merge_lora(checkpoint_dir: PathLike, **options: Unpack[MergeKeywords]) -> Me
 def _check(merged: Path, source: ModelSource, quantize: str | None, settings: MergeOptions) -> Drift:
     """In float32, so that only the weights differ, and a block at a time, so that no full model is in memory."""
     sequences, origin = check_sequences(source)
-    low_memory = {"precision": "32-true", "stream_layers": True, "accelerator": settings.accelerator}
+    low_memory: dict[str, Any] = {"precision": "32-true", "stream_layers": True, "accelerator": settings.accelerator}
     unmerged = low_memory | {"checkpoint_dir": settings.checkpoint_dir, "quantize": quantize or "none"}
     with LLM(source, check_options(ModelOptions, unmerged | {"access_token": settings.access_token})) as model:
         tuned, before = model.logits(sequences, _POSITIONS), model.base.logits(sequences, _POSITIONS)

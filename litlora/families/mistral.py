@@ -21,7 +21,7 @@ def _ministral3(settings: Settings) -> dict[str, Any]:
     return _config(settings) | {"rope": replace(rope, llama_4_scaling_beta=given.get("llama_4_scaling_beta") or 0.0)}
 
 
-_MINISTRAL3_ROPE = {
+_MINISTRAL3_ROPE: Settings = {
     "rope_type": "yarn",
     "rope_theta": 1e6,
     "factor": 16.0,

@@ -9,7 +9,7 @@ from litlora.model.config import ExpertsConfig
 
 
 def qwen_experts(settings: Settings, **own: Any) -> ExpertsConfig:
-    fields = {"renormalise": settings.get("norm_topk_prob")} | own
+    fields: dict[str, Any] = {"renormalise": settings.get("norm_topk_prob")} | own
     sizes = settings["num_experts"], settings["num_experts_per_tok"], settings["moe_intermediate_size"]
     return ExpertsConfig(*sizes, **fields)
 

@@ -86,8 +86,8 @@ class GPT(nn.Module):
         """Reads no weight outside these blocks. After the model's last block, only the picked tokens are left."""
         angles: dict[object, tuple[Tensor, Tensor]] = {t: t(batch.positions, batch.lengths) for t in self.angles}
         carry = dict(carry)
-        for block, cache in self._writers_of(carry, caches):  # These ran on another rank.
-            carry |= block.with_cached(carry, cache)
+        for writer, cache in self._writers_of(carry, caches):  # These ran on another rank.
+            carry |= writer.with_cached(carry, cache)
         for index in indices:
             block, x = self.block(index), carry.pop("residual")
             if index == self.lora.backward_from and torch.is_grad_enabled():
@@ -96,8 +96,8 @@ class GPT(nn.Module):
             carried = [carry.pop(name) if self._last_reader[name] == index else carry[name] for name in block.reads]
             y = block(x, cos, sin, batch, caches[index] if caches else None, index == len(self.blocks) - 1, *carried)
             carry |= zip(("residual", *block.writes), y if block.writes else (y,), strict=True)
-        for block, cache in self._writers_of(carry, caches):
-            carry |= block.without_cached(carry, cache)
+        for writer, cache in self._writers_of(carry, caches):
+            carry |= writer.without_cached(carry, cache)
         return {"residual": carry.pop("residual"), **carry}
 
     def _writers_of(self, carry: Carry, caches: Sequence[Any] | None) -> list[tuple[AttentionBlock, KVCache]]:

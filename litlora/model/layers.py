@@ -16,13 +16,14 @@ def look_up(index: Tensor, table: Tensor, padding: int | None) -> Tensor:
     return F.embedding(index, table, padding, sparse=table.is_cpu and table.is_leaf and table.grad is not None)
 
 
+class SmallLinear(LoRALinear):
+    """A router or a gate. Its errors count most and its size least, so it is never quantised."""
+
+
 def small_linear(
     inputs: int, parts: dict[str, int], lora: LoRAConfig, dtypes: Dtypes, bias: bool = False
 ) -> LoRALinear:
-    """A router or a gate. Its errors count most and its size least, so it is never quantised."""
-    layer = LoRALinear(inputs, parts, bias, lora, replace(dtypes, matmul="exact"))
-    layer.packable = False
-    return layer
+    return SmallLinear(inputs, parts, bias, lora, replace(dtypes, matmul="exact"))
 
 
 def rounded(scale: float, dtype: torch.dtype) -> float:

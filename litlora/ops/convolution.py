@@ -137,6 +137,6 @@ class _Convolution(torch.autograd.Function):
         d_x.index_add_(0, sources.flatten(), _filter(d_starts, taps, ctx.dilation, transposed=True).flatten(0, 1))
         d_weight = None
         if inputs:
-            x, starts, settings = *inputs, (len(taps), ctx.dilation, ctx.weight_dtype)
+            (x, starts), settings = inputs, (len(taps), ctx.dilation, ctx.weight_dtype)
             d_weight = _taps_gradient(x, d_y[:-1], *settings) + _taps_gradient(starts, d_starts, *settings)
         return d_x[:-1], d_weight, None, None, None

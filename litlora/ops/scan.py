@@ -159,7 +159,8 @@ def _scan(inputs: Sequence[Tensor], runs: Sequence[Run] | None, states: Tensor |
     """Without `runs`, all tokens are one."""
     runs = runs or [Run(len(inputs[0]), None)]
     size, per_tile = _CPU_SIZES if inputs[0].is_cpu else _GPU_SIZES
-    chunks, last_chunks = [], []
+    chunks: list[Run] = []
+    last_chunks: list[int] = []
     for tokens, parent in runs:
         parent = parent if parent is None or parent < 0 else last_chunks[parent]
         for first in range(0, tokens, size):

@@ -42,7 +42,7 @@ def fla_scan(inputs: Sequence[Tensor], runs: Sequence[tuple[int, int | None]] | 
             chunk_indices=level.chunks,
         )
         outputs.append(y[0])
-    if states is not None:
+    if states is not None and final is not None:
         states[: len(runs)] = final
     return outputs[0] if places is None else torch.cat(outputs).index_select(0, places)
 
@@ -58,7 +58,8 @@ def _levels(
         return torch.as_tensor(values).pin_memory().to(device, non_blocking=True)
 
     members: list[list[int]] = []
-    depths, rows = [], {}
+    depths: list[int] = []
+    rows = {}
     for index, (_, parent) in enumerate(runs):
         depths.append(depth := 0 if parent is None or parent < 0 else depths[parent] + 1)
         members += [[]] * (depth == len(members))
@@ -69,7 +70,8 @@ def _levels(
         lengths, parents = zip(*(runs[index] for index in level), strict=True)
         chunks = [(row, chunk) for row, tokens in enumerate(lengths) for chunk in range(-(-tokens // _CHUNK))]
         parent_rows = [rows.get(parent, parent or 0) for parent in parents]  # A cache's stay negative.
-        levels.append(_Level(sum(lengths), *map(moved, ([0, *itertools.accumulate(lengths)], chunks, parent_rows))))
+        bounds = [0, *itertools.accumulate(lengths)]
+        levels.append(_Level(sum(lengths), moved(bounds), moved(chunks), moved(parent_rows)))
     if len(levels) == 1:
         return levels, None, None
     order = torch.tensor(depths).repeat_interleave(torch.tensor([tokens for tokens, _ in runs])).argsort(stable=True)
