@@ -207,7 +207,9 @@ class StoredAdapter:
         copies = self._frozen_copies(checkpoint)
         found = {key: tensor.shape for key, tensor in self.tensors.items() if key not in copies}
         ends = [f"{PREFIX}{checkpoint.peft_module(module)}.{TOKEN_ROWS}" for module in ("embedding", "head")]
-        if checkpoint.config.tied_head and found.keys() >= {*ends} and begins_with(*(self.tensors[k] for k in ends)):
+        has_both = checkpoint.config.tied_head and found.keys() >= {*ends}
+        may_untie = not isinstance(checkpoint, WeightedCheckpoint)  # The weights may hold a head after all.
+        if has_both and (may_untie or begins_with(*(self.tensors[key] for key in ends))):
             del found[ends[1]]  # Once a tied head has grown, PEFT stores the same rows for it.
         if extra := [key for key in found if ".lora_embedding_" in key or self._is_outside_lora(key, checkpoint)]:
             raise self._needs_merging(checkpoint, extra[0])

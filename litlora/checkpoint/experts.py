@@ -17,10 +17,16 @@ from litlora.errors import CheckpointError
 
 _STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)(?:_(?P<piece>\w+))?")
 _PIECES = {None: "weight", "scale_inv": "weight_scale_inv"}  # The others keep their names.
+_LISTED = re.compile(r"\.experts\.(gate_up_proj|down_proj)s\.(\d+)\.")
 _GATE = re.compile(r"(.*\.experts\.\d+)\.gate_proj\.(weight|bias)")
 OF_ONE_EXPERT = re.compile(
     r"(?P<experts>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>gate_up_proj|down_proj)\.(?P<kind>weight|bias)"
 )
+
+
+def usual_name(name: str) -> str:
+    """Unsloth's 4-bit gpt-oss has a list of modules for each projection, and a module within its router."""
+    return _LISTED.sub(r".experts.\2.\1.", name).replace(".router.linear.", ".router.")
 
 
 def unstacked(tensors: Mapping[str, StoredTensor], gate_apart: bool) -> dict[str, StoredTensor]:

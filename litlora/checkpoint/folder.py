@@ -18,6 +18,7 @@ from litlora.checkpoint.experts import (
     oriented,
     stored_pieces,
     unstacked,
+    usual_name,
     with_gate_and_up_joined,
 )
 from litlora.checkpoint.hub import Source
@@ -195,7 +196,8 @@ class Checkpoint:
             return self.folded.base.with_weights(token)
         listed = {name: t for path in self.source.weight_files(token) for name, t in list_tensors(path).items()}
         tensors = self._as_weights(listed)
-        ends, config = [self.stored_module(name) + ".weight" for name in ("embedding", "head")], self.config
+        ends = [self.stored_module(name) + ".weight" for name in ("embedding", "head")]
+        config = self._with_stored_hashes(tensors)
         if config.tied_head and ends[0] not in tensors and ends[1] in tensors:  # A file may keep either name.
             tensors[ends[0]] = tensors.pop(ends[1])
         embedding, head = map(tensors.get, ends)
@@ -205,6 +207,17 @@ class Checkpoint:
         list(checkpoint.stored_parameters(checkpoint.empty_model(LoRAConfig(), Dtypes())))
         return checkpoint
 
+    def _with_stored_hashes(self, tensors: Mapping[str, AnyTensor]) -> GPTConfig:
+        """Transformers reads the n-grams' factors from the file. The seed gives others once a vocabulary has grown."""
+        blocks = list(self.config.blocks)
+        for index, block in enumerate(blocks):
+            ngrams = block.ngrams
+            stored = tensors.get(self.stored_module(f"blocks.{index}.ngram_factors")) if ngrams else None
+            if ngrams and stored and (stored.dtype, stored.shape) == ("I64", (ngrams.longest,)):
+                factors = tuple(stored.rows(0, ngrams.longest).tolist())
+                blocks[index] = replace(block, ngrams=replace(ngrams, factors=factors))
+        return replace(self.config, blocks=tuple(blocks))
+
     def _as_weights(self, listed: Mapping[str, StoredTensor]) -> dict[str, AnyTensor]:
         """By the family's names, with a quantised module's tensors as one weight, and each expert by itself."""
         experts, transposed = self.config.experts, self.family.experts_transposed
@@ -212,7 +225,7 @@ class Checkpoint:
             listed = unstacked(listed, gate_apart=not self.stacks_experts)
             listed = oriented(listed, self.config.width, experts.width, transposed)
         found = listed if self.scheme is None else self.scheme.weights(listed)
-        named: dict[str, AnyTensor] = {self.stored_name(name): tensor for name, tensor in found.items()}
+        named: dict[str, AnyTensor] = {self.stored_name(usual_name(name)): tensor for name, tensor in found.items()}
         if experts is None or not experts.stacked:
             return named
         return with_gate_and_up_joined(named, self._decoder_prefix, experts.interleaved)

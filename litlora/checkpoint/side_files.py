@@ -40,6 +40,8 @@ def write_config(folder: Path, base: Source, dtype: torch.dtype, tied_head: bool
     text["vocab_size"] = vocab_size
     for part in (config, text):  # A multimodal model has these in both places.
         part.update(dtype=name, torch_dtype=name, tie_word_embeddings=tied_head)
+        if "tie_embedding" in part:  # LFM2's name, which wins
+            part["tie_embedding"] = tied_head
         for key in _DROPPED_SETTINGS:
             part.pop(key, None)
     write_json(folder / "config.json", config)

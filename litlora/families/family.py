@@ -49,6 +49,8 @@ class Family:
         settings |= {key: settings[own] for key, own in self.keys.items() if settings.get(own) is not None}
         if asked := [key for key in _NOT_A_DECODER if settings.get(key) not in (None, False, "vision")]:
             raise Unsupported(asked[0])
+        if settings.get("is_causal") is False:
+            raise Unsupported("is_causal false")
         if settings.get("per_layer_config") and "global_head_dim" not in self.defaults:
             raise Unsupported("per_layer_config")
         own = self.config(settings)
@@ -85,8 +87,9 @@ class Family:
     def _text_settings(self, stored: Settings) -> Settings:
         if self.section is None:
             return {key: value for key, value in stored.items() if key not in self.unread_keys}
-        tied = stored.get("tie_word_embeddings", self.defaults["tie_word_embeddings"])  # The head is the wrapper's.
-        return {**(stored.get(self.section) or {}), "tie_word_embeddings": tied}
+        # The head is the wrapper's. Where that is silent, as in Mistral's files, the text model decides.
+        tied = {key: value for key, value in stored.items() if key == "tie_word_embeddings"}
+        return {**(stored.get(self.section) or {}), **tied}
 
     def loaded_name(self, stored: str) -> str:
         """What Transformers calls a stored module once it is loaded, and so what PEFT calls it."""

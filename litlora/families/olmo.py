@@ -28,6 +28,8 @@ OLMO2 = Family(
 
 def _olmo3(settings: Settings) -> dict[str, Any]:
     by_kind = settings.get("rope_parameters") or {}
+    if not by_kind.keys() & {FULL, SLIDING}:  # As the first releases of Transformers 5 saved them
+        by_kind = {FULL: by_kind}
     full = (by_kind.get(FULL) or {}) | (settings.get("rope_scaling") or {})
     # Transformers gives a top-level `rope_theta` and `rope_scaling` to the global blocks alone.
     local = {"rope_theta": _OLMO3_THETA} | (by_kind.get(SLIDING) or {})

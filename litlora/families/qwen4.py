@@ -15,14 +15,12 @@ from litlora.model.config import NGramsConfig
 
 
 def _config(settings: Settings) -> dict[str, Any]:
-    gate, rope = settings.get("output_gate_type") or "silu", rope_config(settings, partial=True)
-    if gate not in ("silu", "sigmoid"):
-        raise Unsupported(f"output_gate_type '{gate}'")
+    rope = rope_config(settings, partial=True)
     if rope.kind == "dynamic":
         raise Unsupported("the RoPE type 'dynamic' beside an indexer")
     if settings["hc_count"] < 2:
         raise ValueError(f"hc_count {settings['hc_count']}")
-    own = hybrid_config(settings, (FULL, "indexed_attention"), gate=gate)
+    own = hybrid_config(settings, (FULL, "indexed_attention", "qwen_sparse_attention"), ("silu", "sigmoid"))
     own |= {"rope": rope, "streams": settings["hc_count"], "stream_rank": settings["hc_lowrank"]}
     budget, group = settings.get("indexer_budget") or 2048, settings.get("indexer_compress_ratio") or 4
     longest = budget + group - 1  # With a group of keys that is not yet full
@@ -110,6 +108,7 @@ QWEN4_MOE_TEXT = Family(
         **QWEN3_5_MOE_TEXT.weights,
         **_STREAMS,
         "ngram_table": "model.layers.{1}.ple.ple_embedding.ngram_embedding",  # It lies outside our blocks.
+        "ngram_factors": "model.layers.{}.ple.ple_embedding.layer_multipliers",
         "ngram_key": "model.layers.{}.ple.key_proj",
         "ngram_value": "model.layers.{}.ple.value_proj",
         "ngram_query_norm": "model.layers.{}.ple.norm_query",

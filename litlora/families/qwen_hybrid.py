@@ -13,7 +13,14 @@ _LINEAR = "linear_attention"
 TOWERS = ("visual", "mtp")  # The second predicts several tokens at once.
 
 
-def hybrid_config(settings: Settings, attention_kinds: tuple[str, ...] = (FULL,), **own: Any) -> dict[str, Any]:
+def hybrid_config(
+    settings: Settings, attention_kinds: tuple[str, ...] = (FULL,), gates: tuple[str, ...] = ("silu",), **own: Any
+) -> dict[str, Any]:
+    gate: Any = (settings.get("output_gate_type") or "silu").replace("swish", "silu")
+    if gate not in gates:
+        raise Unsupported(f"output_gate_type '{gate}'")
+    if settings.get("attn_output_gate") is False:
+        raise Unsupported("attn_output_gate false")
     if activation(settings["hidden_act"]) != "silu":  # The convolution has it too.
         raise Unsupported(f"hidden_act '{settings['hidden_act']}' with Gated DeltaNet")
     delta_net = DeltaNetConfig(
@@ -22,6 +29,7 @@ def hybrid_config(settings: Settings, attention_kinds: tuple[str, ...] = (FULL,)
         key_size=settings["linear_key_head_dim"],
         value_size=settings["linear_value_head_dim"],
         taps=settings["linear_conv_kernel_dim"],
+        gate=gate,
         **own,
     )
     period = settings["full_attention_interval"]

@@ -108,6 +108,7 @@ class NGramsConfig:
     seed: int  # Of the hashes
     end_token: int
     taps: int  # Of the convolution
+    factors: tuple[int, ...] = ()  # Of the hashes, where the checkpoint holds them. Otherwise they come from the seed
 
     def __post_init__(self) -> None:
         _require_sizes(heads=self.heads, rows_multiple=self.rows_multiple, taps=self.taps)

@@ -18,7 +18,7 @@ def folder(untied_qwen, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
+        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, .*mistral"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"rope_scaling": {"type": "spiral"}}, "RoPE type 'spiral'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),

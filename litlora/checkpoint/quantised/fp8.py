@@ -65,4 +65,5 @@ class FP8(Scheme):
         return fp8_format(inputs, self.block)
 
     def read(self, module: Module) -> PackedTensor:
-        return read_fp8(module, next(marker for marker in self.markers if marker in module), self.block)
+        scales = next(marker for marker in self.markers if marker in module)
+        return read_fp8(module, scales, None if module.shape(scales) in ((), (1,)) else self.block)

@@ -16,6 +16,7 @@ from litlora.quant.format import QuantFormat
 
 SCALE_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignored_layers")
+_SHARD = re.compile(r"(?P<table>.*)\.shard_\d+\.weight")
 # What a quantised checkpoint holds that we don't read. Activations and the KV cache stay in the run's precision.
 UNREAD_PIECES = re.compile(r".*\.(?:(?:input|output|activation|input_global|[kvq]|kv)_scale|\w+_zero_point)")
 
@@ -95,7 +96,8 @@ class Scheme(ABC):
         self.settings = settings
         names = [name for key in _SKIP_LISTS for name in settings.get(key) or ()]
         # A name stands for whole components of a module's path, and may be a regular expression.
-        self._skipped = re.compile("|".join(rf"(?:^|\.)(?:{name})(?:\.|$)" for name in names) or "(?!)")
+        any_name = "|".join(f"(?:{name})" for name in names) or "(?!)"
+        self._skipped = re.compile(rf"(?:^|\.)(?:{any_name})(?:\.|$)")
 
     def expected_format(self, module: str, inputs: int) -> QuantFormat | None:
         """From the config alone, for a linear module within a block."""
@@ -109,7 +111,7 @@ class Scheme(ABC):
 
     def weights(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor | PackedTensor]:
         """With each quantised module's tensors replaced by one `weight`."""
-        suffixes = [f".{marker}" for marker in self.markers]
+        tensors, suffixes = _with_scale_in_each_shard(tensors), [f".{marker}" for marker in self.markers]
         modules = [name.removesuffix(suffix) for suffix in suffixes for name in tensors if name.endswith(suffix)]
         found = [self.read(Module(name, tensors)) for name in modules]
         used = {piece.name for weight in found for piece in weight.pieces.values()}
@@ -123,6 +125,16 @@ class Scheme(ABC):
         if value not in allowed:
             raise Unsupported(f"{self.label} of {key} '{value}'")
         return value
+
+
+def _with_scale_in_each_shard(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The shards of an FP8 table, such as Qwen4's n-gram embeddings, have one scale for all."""
+    found = dict(tensors)
+    for shard in filter(None, map(_SHARD.fullmatch, tensors)):
+        if scale := tensors.get(shared := f"{shard['table']}.weight_scale"):
+            found.pop(shared, None)
+            found[f"{shard[0]}_scale"] = scale.part(f"{shard[0]}_scale", scale.shape, 0)
+    return found
 
 
 def tags(table: int, earlier: Tensor) -> Tensor:  # (n,) -> (n, 2)

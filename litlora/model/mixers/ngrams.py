@@ -43,7 +43,8 @@ class _Hash:
     def __init__(self, ngrams: NGramsConfig, table: int, vocab_size: int, first_row: int) -> None:
         self._per_order, seed = ngrams.heads // (ngrams.longest - 1), ngrams.seed + 10007 * table
         bound = max(1, (2**63 - 1) // vocab_size // 2)  # So that no product overflows
-        self._factors = [2 * (_splitmix64(seed + _GOLDEN_GAMMA * (n + 1)) % bound) + 1 for n in range(ngrams.longest)]
+        seeded = [2 * (_splitmix64(seed + _GOLDEN_GAMMA * (n + 1)) % bound) + 1 for n in range(ngrams.longest)]
+        self._factors = ngrams.factors or seeded
         self._sizes = _primes(ngrams.least_rows, (table + 1) * ngrams.heads)[-ngrams.heads :]
         self._starts = list(itertools.accumulate(self._sizes[:-1], initial=first_row))
         self.rows = math.ceil(sum(self._sizes) / ngrams.rows_multiple) * ngrams.rows_multiple
@@ -61,8 +62,9 @@ class NGramInputs(nn.Module):
     def __init__(self, config: GPTConfig, ngrams: NGramsConfig, dtypes: Dtypes) -> None:
         super().__init__()
         self._ngrams, self._dtype, self._hashes, rows = ngrams, dtypes.weights, {}, 0
-        for table, index in enumerate(index for index, block in enumerate(config.blocks) if block.ngrams):
-            self._hashes[index] = _Hash(ngrams, table, config.vocab_size, rows)
+        by_block = {index: block.ngrams for index, block in enumerate(config.blocks) if block.ngrams}
+        for table, (index, own) in enumerate(by_block.items()):
+            self._hashes[index] = _Hash(own, table, config.vocab_size, rows)
             rows += self._hashes[index].rows
         parts = {f"ngram_table.{index}": hashed.rows for index, hashed in self._hashes.items()}
         self.layer_embedding = Embedding(rows, ngrams.width // ngrams.heads, dtypes.weights, parts)
