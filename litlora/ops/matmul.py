@@ -16,6 +16,7 @@ from litlora.ops.kernels import uses
 from litlora.quant.format import named_format
 
 _TILE_ROWS = 32
+_IS_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkldnn.is_available()
 _recomputing = ContextVar("recomputing", default=False)
 
 
@@ -193,17 +194,25 @@ def backward_product(
 
 
 def exact_product(x: Tensor, weight: Tensor, xa: Tensor | None, b: Tensor | None) -> Tensor:
-    if x.is_cpu and _suits_tiles(x, weight):
-        tiles = weight.view(-1, _TILE_ROWS, weight.shape[1])
-        y = torch.bmm(x.expand(len(tiles), -1, -1), tiles.mT).transpose(0, 1).reshape(len(x), -1)
+    if x.is_cpu and (y := _few_rows_product(x, weight)) is not None:
         return y if xa is None or b is None else y.addmm_(xa, b.T)
     return x @ weight.T if xa is None or b is None else (xa @ b.T).addmm_(x, weight.T)
 
 
-def _suits_tiles(x: Tensor, weight: Tensor) -> bool:
-    """For a few tokens, a CPU's matmul mostly repacks the weight. A tile of rows at a time, that stays in its cache."""
-    is_large = weight.numel() >= 2**23 and len(weight) % _TILE_ROWS == 0 and weight.is_contiguous()
-    return is_large and 1 < len(x) <= 64 and x.dtype == torch.float32
+def _few_rows_product(x: Tensor, weight: Tensor) -> Tensor | None:
+    """For a few tokens, a CPU's matmul mostly repacks the weight. None where no other way is known to be faster."""
+    rows = x.shape[0]
+    if not 1 < rows <= 64 or x.dtype != torch.float32 or weight.numel() < 2**18 or not weight.is_contiguous():
+        return None
+    # As the left operand, the weight is read where it lies: by MKL for up to 6 tokens, and by oneDNN for any number.
+    if _IS_AVX2 and rows <= 6:
+        return (weight @ x.contiguous().T).T.contiguous()
+    if _IS_AVX2 and rows <= 24:
+        return torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T.contiguous()
+    if weight.numel() < 2**23 or len(weight) % _TILE_ROWS:
+        return None
+    tiles = weight.view(-1, _TILE_ROWS, weight.shape[1])  # The repacked tile stays in the cache.
+    return torch.bmm(x.expand(len(tiles), -1, -1), tiles.mT).transpose(0, 1).reshape(rows, -1)
 
 
 @forward_product.register_fake

@@ -111,7 +111,9 @@ class AttentionBlock(Block):
         return gates, heads
 
     def _normed(self, norm: nn.Module, x: Tensor, size: int) -> Tensor:
-        return norm(x.flatten(1).unflatten(1, (-1, size))).flatten(1).unflatten(1, (-1, self.head_size))
+        if not isinstance(norm, nn.Identity):  # Its views alone are 4% of a small model's time for a generated token.
+            x = norm(x.flatten(1).unflatten(1, (-1, size)))
+        return x.flatten(1).unflatten(1, (-1, self.head_size))
 
     def _mix(self, inputs: list[Tensor], batch: Batch, cache: KVCache | None) -> Mixed:
         (*gates, q, k, v), mixer, rope = inputs, self._mixer, self._mixer.rope
