@@ -19,7 +19,6 @@ from litlora.options.parser import PathLike, check_options
 from litlora.options.serve import ServeOptions
 
 _BASE = "base"
-_SHUTDOWN_SECONDS = 5  # For the answers that are under way
 
 
 def serve(checkpoint_dir: PathLike, **options: Unpack[ServeKeywords]) -> None:
@@ -31,9 +30,7 @@ def serve(checkpoint_dir: PathLike, **options: Unpack[ServeKeywords]) -> None:
     settings = check_options(ServeOptions, {"checkpoint_dir": checkpoint_dir, **options})
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise OptionError("Serving needs FastAPI and uvicorn. Install them with `pip install 'litlora[serve]'`.")
-    import uvicorn
-
-    from litlora.server.app import make_app
+    from litlora.server.app import Server, make_app
     from litlora.server.guard import Guard
     from litlora.server.worker import Worker
 
@@ -46,19 +43,13 @@ def serve(checkpoint_dir: PathLike, **options: Unpack[ServeKeywords]) -> None:
         context = _context(llm, settings)
         with Worker(llm.engine(settings.batch_size)) as worker:
             app = make_app(models, worker, context, settings.batch_size + settings.max_queue)
-            config = uvicorn.Config(
-                Guard(app, api_key, int(settings.max_body_mib * 2**20), settings.host),
-                lifespan="off",
-                ws="none",
-                log_level="warning",  # An access log would hold whatever a client puts in a URL.
-                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-            )
+            server = Server(Guard(app, api_key, int(settings.max_body_mib * 2**20), settings.host), worker)
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             warn(
                 f"Serving {', '.join(models)} at http://{host}:{listener.getsockname()[1]}/v1\n"
                 f"The context is {context:,} tokens. Requests need {'the' if api_key else 'no'} API key. Ctrl-C stops."
             )
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
 
 
 def _api_key(settings: ServeOptions) -> str | None:

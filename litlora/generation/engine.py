@@ -96,11 +96,8 @@ class Engine:
                 All ranks must then make the same calls.
         """
         self.model, self.device = model, device or model.norm.weight.device
-        self.batch_size, self._cached_tokens, self._state_tokens = (
-            batch_size or MAX_BATCH_SIZE,
-            cached_tokens,
-            state_tokens,
-        )
+        self.batch_size = batch_size or MAX_BATCH_SIZE
+        self._cached_tokens, self._state_tokens = cached_tokens, state_tokens
         self._say, self._agree = say if may_graph and can_graph(model, self.device) else None, agree
         self._mode = torch.inference_mode if inference_mode else contextlib.nullcontext
         self._waiting: deque[Generation] = deque()

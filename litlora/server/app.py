@@ -1,17 +1,20 @@
-"""The routes, and how an answer is sent: whole, or as server-sent events."""
+"""The HTTP server, its routes, and how an answer is sent: whole, or as server-sent events."""
 
 import asyncio
 import contextlib
 import json
 import secrets
+import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from litlora.errors import LitLoRAError
 from litlora.inference.llm import LLM
@@ -20,6 +23,24 @@ from litlora.server.protocol import APIError, json_response
 from litlora.server.worker import Update, Worker
 
 _FAILED = "The server failed on this request. Its log says why."
+_SHUTDOWN_SECONDS = 5  # For clients that are slow to send or to read
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, worker: Worker) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",  # An access log would hold whatever a client puts in a URL.
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        super().__init__(config)
+        self._worker = worker
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stop_answering()  # Or uvicorn would cut each answer off, and print a traceback for it.
+        await super().shutdown(sockets)
 
 
 class _Places:
@@ -92,6 +113,8 @@ def make_app(models: Mapping[str, LLM], worker: Worker, context: int, max_answer
 async def _until_finished(updates: asyncio.Queue[Update], unfinished: int) -> AsyncIterator[Update]:
     while unfinished:
         update = await updates.get()
+        if isinstance(update.error, APIError):
+            raise update.error
         if update.error is not None:
             raise APIError(500, str(update.error) if isinstance(update.error, LitLoRAError) else _FAILED)
         unfinished -= update.finish_reason is not None

@@ -1,9 +1,10 @@
 """Chat completions and completions: from a body to the engine's requests, and from its updates to choices."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from litlora.chat_format.template import variables_read
 from litlora.errors import InputError
@@ -20,6 +21,15 @@ Json = dict[str, Any]
 
 _LOWEST_LOG_PROB = -9999.0  # OpenAI's, as JSON has no infinity
 _PROMPT_END_TOKENS = 32
+# A byte-level vocabulary spells visible bytes as themselves, and numbers the others from 256.
+_INVISIBLE = [byte for byte in range(256) if not chr(byte).strip() or not chr(byte).isprintable()]
+_BYTE_LEVEL = dict(enumerate(_INVISIBLE, start=256))
+
+
+class _Scored(NamedTuple):
+    token: int
+    text: str
+    log_prob: float
 
 
 def find_model(models: Mapping[str, LLM], name: str) -> LLM:
@@ -68,17 +78,17 @@ class Endpoint:
         """The choice of an update that holds a complete answer."""
         raise NotImplementedError
 
-    def _scored(self, update: Update) -> Iterator[tuple[str, float, list[tuple[str, float]]]]:
-        """Each token but a stop token: its text and log-probability, and those of the likeliest."""
+    def _scored(self, update: Update) -> Iterator[tuple[_Scored, list[_Scored]]]:
+        """Each token but a stop token, with the likeliest in its place."""
         anchor = self._tokenizer.encode("a")[-1:]  # Alone, a token would lose its space in SentencePiece.
         start = len(self._tokenizer.decode(anchor))
 
-        def scored(token: int, value: float) -> tuple[str, float]:
-            return self._tokenizer.decode([*anchor, token])[start:], max(value, _LOWEST_LOG_PROB)
+        def scored(token: int, value: float) -> _Scored:
+            return _Scored(token, self._tokenizer.decode([*anchor, token])[start:], max(value, _LOWEST_LOG_PROB))
 
         for token, log_probs in zip(update.tokens, update.log_probs, strict=True):
             if token not in self._tokenizer.stop_ids:
-                yield *scored(token, log_probs.chosen), [scored(*each) for each in log_probs.likeliest]
+                yield scored(token, log_probs.chosen), [scored(*each) for each in log_probs.likeliest]
 
 
 class Chat(Endpoint):
@@ -88,10 +98,8 @@ class Chat(Endpoint):
     def __init__(self, content: bytes, models: Mapping[str, LLM], context: int) -> None:
         body, sent = read_body(ChatBody, content)
         self.body = body
-        llm, tools = (
-            find_model(models, body.model),
-            sent["tools"] if body.tools and body.tool_choice != "none" else None,
-        )
+        llm = find_model(models, body.model)
+        tools = sent["tools"] if body.tools and body.tool_choice != "none" else None
         if body.top_logprobs is not None and not body.logprobs:
             raise APIError(400, "top_logprobs needs logprobs to be true.", "invalid_value", "top_logprobs")
         if body.max_tokens and body.max_completion_tokens:
@@ -140,15 +148,13 @@ class Chat(Endpoint):
         return [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": each} for each in functions]
 
     def _log_probs(self, update: Update) -> Json | None:
-        def entry(token: str, value: float) -> Json:
-            return {"token": token, "logprob": value, "bytes": None if "\ufffd" in token else list(token.encode())}
+        def entry(scored: _Scored) -> Json:
+            spelt = self._tokenizer.backend.id_to_token(scored.token)
+            return {"token": scored.text, "logprob": scored.log_prob, "bytes": list(_bytes_of(scored.text, spelt))}
 
         if not self.body.logprobs:
             return None
-        content = [
-            entry(token, value) | {"top_logprobs": [entry(*each) for each in top]}
-            for token, value, top in self._scored(update)
-        ]
+        content = [entry(chosen) | {"top_logprobs": list(map(entry, top))} for chosen, top in self._scored(update)]
         return {"content": content, "refusal": None}
 
 
@@ -176,11 +182,12 @@ class Completion(Endpoint):
         if self.body.logprobs is None:
             return _choice(update.choice, update.finish_reason, text=update.text)
         log_probs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, value, top in self._scored(update):
-            row = token, value, dict(top) | {token: value}, self._offsets[update.choice]
+        for chosen, top in self._scored(update):
+            likeliest = {each.text: each.log_prob for each in (*top, chosen)}
+            row = chosen.text, chosen.log_prob, likeliest, self._offsets[update.choice]
             for column, cell in zip(log_probs.values(), row, strict=True):
                 column.append(cell)
-            self._offsets[update.choice] += len(token)
+            self._offsets[update.choice] += len(chosen.text)
         return _choice(update.choice, update.finish_reason, text=update.text, logprobs=log_probs)
 
 
@@ -196,6 +203,15 @@ def _tokens(llm: LLM, prompt: str | list[int], context: int) -> list[int]:
     if not prompt or min(prompt) < 0 or max(prompt) >= llm.model.vocab_size:
         raise APIError(400, "The prompt is empty, or has a token that the model lacks.", "invalid_value", "prompt")
     return prompt
+
+
+def _bytes_of(text: str, spelt: str) -> bytes:
+    """A token that holds part of a character has no text, so its bytes come from its spelling in the vocabulary."""
+    if "\ufffd" not in text or "\ufffd" in spelt:
+        return text.encode()
+    if fallback := re.fullmatch(r"<0x(\w\w)>", spelt):
+        return bytes.fromhex(fallback[1])
+    return spelt.translate(_BYTE_LEVEL).encode("latin-1", "replace")
 
 
 def _choice(index: int, finish_reason: str | None = None, **fields: object) -> Json:

@@ -13,6 +13,7 @@ import torch
 
 from litlora.generation.engine import Engine, Generation, Request
 from litlora.generation.sampling import LogProbs
+from litlora.server.protocol import APIError
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ class Worker:
         self._engine, self._thread = engine, threading.Thread(target=self._run, name="litlora-engine", daemon=True)
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._watched: list[_Watched] = []
+        self._open: set[asyncio.Queue[Update]] = set()  # This and the next belong to the event loop.
+        self._stopping = False
 
     def __enter__(self) -> "Worker":
         self._thread.start()
@@ -65,6 +68,8 @@ class Worker:
     @contextlib.contextmanager
     def generating(self, requests: Sequence[Request]) -> Iterator[asyncio.Queue[Update]]:
         """For the event loop. Leaving cancels what has not finished."""
+        if self._stopping:
+            raise _stopping()
         loop, updates, own = asyncio.get_running_loop(), asyncio.Queue[Update](), list[Generation]()
 
         def report(update: Update) -> None:
@@ -77,17 +82,25 @@ class Worker:
                     own.append(self._engine.add(request))
                     self._watched.append(_Watched(choice, own[-1], report))
             except Exception as error:
-                report(Update(len(own), "", [], [], "error", error))
+                report(_failure(error))
 
         def cancel() -> None:
             for generation in own:
                 self._engine.cancel(generation)
 
         self._orders.put(add)
+        self._open.add(updates)
         try:
             yield updates
         finally:
+            self._open.remove(updates)
             self._orders.put(cancel)
+
+    def stop_answering(self) -> None:
+        """For the event loop. Every request ends with an error, without waiting for the engine's step."""
+        self._stopping = True
+        for updates in self._open:
+            updates.put_nowait(_failure(_stopping()))
 
     def _run(self) -> None:
         if self._engine.device.type == "cuda":  # Each thread has its own current device.
@@ -104,3 +117,11 @@ class Worker:
             for watched in self._watched:
                 watched.report_news()
             self._watched = [watched for watched in self._watched if watched.generation.finish_reason is None]
+
+
+def _failure(error: Exception) -> Update:
+    return Update(0, "", [], [], "error", error)
+
+
+def _stopping() -> APIError:
+    return APIError(503, "The server is shutting down.")

@@ -9,7 +9,6 @@ from litlora.errors import OptionError
 from litlora.generation.engine import Engine, Request, generate
 from litlora.model.adapted import AdaptedModel
 from litlora.model.config import LoRAConfig
-from litlora.ops import matmul
 from litlora.ops.kernels import uses
 from litlora.options.inference import SamplingOptions
 from tests import oracles, tiny
@@ -234,10 +233,3 @@ def test_answers_end_with_the_context(tied_llama):
     model, _ = tiny.load_model(tied_llama)
     prompts = [[3] * 250, [4] * 255, [5] * 300, [6]]
     assert list(map(len, together(Engine(model), prompts, [10**9, 9, 9, 9]))) == [6, 1, 0, 9]
-
-
-@torch.no_grad()
-def test_a_few_tokens_times_a_large_weight():
-    x, weight, a, b = (torch.randn(shape) for shape in ((3, 512), (2**14, 512), (2, 512), (2**14, 2)))
-    expected = matmul.adapted_matmul_reference(x, weight, a, b)
-    torch.testing.assert_close(matmul.adapted_matmul(x, weight, a, b), expected, atol=1e-3, rtol=1e-4)

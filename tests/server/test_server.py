@@ -16,6 +16,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import litlora
+from litlora.chat_format.tokenizer import Tokenizer
 from litlora.generation.engine import Engine
 from litlora.generation.slots import Slots
 from tests import tiny
@@ -43,6 +44,7 @@ def serving(folder, key="none", **options):
         try:
             assert host == "127.0.0.1"
             with openai.OpenAI(base_url=f"http://{host}:{port}/v1", api_key=key, max_retries=0, timeout=100) as client:
+                client.server = server
                 yield client
         finally:
             server.should_exit = True
@@ -211,6 +213,26 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(tied_llama
         assert said(client)
         with pytest.raises(openai.BadRequestError, match="1 answers at a time"):
             said(client, n=2)
+
+
+def test_stopping_the_server_ends_each_answer_with_an_error_and_no_traceback(tied_llama, monkeypatch, capfd):
+    engines = []
+    monkeypatch.setattr(Engine, "step", lambda engine: engines.append(engine) or time.sleep(0.01))
+    with serving(tied_llama, name="first") as client, ThreadPoolExecutor(2) as threads:
+        answers = [threads.submit(ask, client) for ask in (said, streamed)]
+        eventually(lambda: engines and engines[0].unfinished == 2)
+        client.server.should_exit = True
+        assert all("is shutting down" in str(answer.exception()) for answer in answers)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_the_bytes_of_tokens_join_to_the_answer_also_where_they_split_a_character(client, untied_qwen, monkeypatch):
+    text = "\u00e9 \u20ac\u00ad\U0001f600"
+    tokens = iter(Tokenizer.from_folder(untied_qwen).encode(text))
+    monkeypatch.setattr("litlora.generation.engine.sample", lambda *_: [next(tokens)])
+    (choice,) = client.chat.completions.create(**ASKED | {"max_tokens": len(text.encode())}, logprobs=True).choices
+    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content) == text.encode()
+    assert choice.message.content == text
 
 
 def test_a_request_that_fails_stops_nothing_else(client, monkeypatch):
