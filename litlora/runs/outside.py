@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from litlora.chat_format.template import has_default, with_defaults
 from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.data.prepare import PreparedData, TemplateState
 from litlora.errors import InputError
@@ -45,10 +46,11 @@ def _candidates(options: FinetuneOptions) -> Iterator[tuple[Identity, TemplateSt
             saved = state.identity if state else recorded_identity(run)
             if saved.outside is not None:
                 keeps_template = state is not None and _asks_for_the_same_template(options, saved)
-                yield (
-                    saved,
-                    TemplateState(saved.outside["template"] if keeps_template else None, saved.outside["times"]),
-                )
+                template, times = saved.outside["template"] if keeps_template else None, saved.outside["times"]
+                yield saved, TemplateState(template, times)
+                if template and "reasoning_effort" in template and not has_default(template, "reasoning_effort"):
+                    # litlora 0.3 did not raise an effort of none for rows with reasoning.
+                    yield saved, TemplateState(with_defaults(template, {"reasoning_effort": "none"}), times)
                 continue
             # litlora 0.2 kept only the moment at which the data was ready, perhaps in another time zone.
             started = run.record.get("started") or (state.folder if state else run.folder).stat().st_mtime

@@ -8,6 +8,7 @@ import pytest
 
 import litlora
 from litlora.chat_format.template import ChatTemplate
+from litlora.data import render
 from tests import tiny
 from tests.runs import job_of
 
@@ -118,3 +119,18 @@ def test_a_rank_that_can_not_see_out_dir_takes_the_date_from_rank_0(later, tmp_p
         with job_of(options, tmp_path / "unseen") as other:
             assert other.identity.differences(first.identity)
             assert not other.prepare_again(first.identity.outside).identity.differences(first.identity)
+
+
+@pytest.mark.slow
+def test_a_run_of_0_3_keeps_its_reasoning_effort(small_run, tmp_path, monkeypatch):
+    (tmp_path / "effort.jinja").write_text("{{ reasoning_effort or 'none' }}" + tiny.TEMPLATE)
+    rows = [{"prompt": f"Is {number} odd?", "completion": "<think>So</think>Yes"} for number in range(2)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = small_run | {"data.path": tmp_path / "rows.jsonl", "data.chat_template": tmp_path / "effort.jinja"}
+    options |= {"train.max_steps": 2, "resume": True, "eval.samples": 0}
+    with monkeypatch.context() as earlier:
+        earlier.delitem(render._THINKING_SWITCHES, "reasoning_effort")
+        litlora.finetune_lora(**options, **{"train.max_time": 1e-9}, out_dir=tmp_path / "run")
+    assert resumed_step(options, tmp_path / "run") == 1
+    with job_of(options, tmp_path / "new") as job:
+        assert job.tokenizer.decode(job.train.tokens[:4]) == "high"
