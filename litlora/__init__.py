@@ -70,8 +70,8 @@ def _with_keywords_listed(command: Any) -> Any:
     """Notebooks complete arguments from a function's signature, and do not look inside an `Unpack` as editors do."""
     signature = inspect.signature(command)
     *named, last = signature.parameters.values()
-    if last.kind is last.VAR_KEYWORD and (unpacked := get_args(last.annotation)):
-        for name, kind in unpacked[0].__annotations__.items():
+    if last.kind is last.VAR_KEYWORD:  # Unless they were listed by an earlier call
+        for name, kind in get_args(last.annotation)[0].__annotations__.items():
             named.append(inspect.Parameter(name, last.KEYWORD_ONLY, default=..., annotation=kind))
         command.__signature__ = signature.replace(parameters=named)
     return command

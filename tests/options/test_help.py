@@ -46,7 +46,9 @@ def test_the_examples_are_valid(name, help_of):
     for example in examples:
         flags = command.parse(shlex.split(example))
         if command.options is FinetuneOptions:
-            parse_options(None, flags.pop("config", None), flags, command.method)
+            own = {flag.name for flag in command.extra_flags}
+            options = {key: value for key, value in flags.items() if key not in own}
+            parse_options(None, flags.get("config"), options, command.method)
         else:
             check_options(command.options, flags)
 
