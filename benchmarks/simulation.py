@@ -32,7 +32,7 @@ from litlora.planner.tracing import FusedNorm, LiveBytes
 from litlora.quant.format import named_format
 from litlora.train.loop import forward_backward
 from litlora.train.memory import configure_allocator
-from litlora.train.trainer import Trainer
+from litlora.train.pipeline_trainer import trainer_class
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def simulate(options: FinetuneOptions, examples: Examples, on_gpu: bool) -> Outc
             _make_fake(model)
         load = functools.partial(_fill_with_zeros, device=device) if on_gpu else lambda _: None
         trainer, global_batch = (
-            Trainer(request, planner, plan, ranks, load, forward_backward),
+            trainer_class(plan)(request, planner, plan, ranks, load, forward_backward),
             next(global_batches(examples, options.train, 0)),
         )
         torch.cuda.reset_peak_memory_stats() if on_gpu else counter.timeline.clear()

@@ -19,6 +19,7 @@ from litlora.train.loss import summed_loss
 from litlora.train.metrics import Metrics
 from litlora.train.optimizer import AdapterOptimizer, learning_rate
 from litlora.train.out_of_memory import retry_if_out_of_memory
+from litlora.train.pipeline_trainer import PipelineTrainer
 from litlora.train.result import Ending
 from litlora.train.slowdown import SlowdownDetector
 from litlora.train.trainer import Trainer
@@ -64,8 +65,8 @@ def accumulate_gradients(trainer: Trainer, global_batch: GlobalBatch, metrics: M
     """Gradient accumulation over this rank's micro-batches of one step. Returns their number."""
     with metrics.preparing:
         micro_batches = trainer.micro_batches(global_batch)
-    if trainer.plan.wrap_policy == "pipeline":  # Its stages work on several micro-batches at once.
-        trainer.accumulate_pipelined(micro_batches, metrics.waiting)  # The last stage calls `forward_backward`.
+    if isinstance(trainer, PipelineTrainer):  # Its stages work on several micro-batches at once.
+        trainer.accumulate_together(micro_batches, metrics.waiting)  # The last stage calls `forward_backward`.
     else:
         with kept_unsharded(trainer.model, trainer.plan.sharding):  # What FSDP all-gathers only once a step
             for micro_batch in micro_batches:

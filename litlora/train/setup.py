@@ -26,6 +26,7 @@ from litlora.report.console import Working
 from litlora.train import memory
 from litlora.train.job import Job
 from litlora.train.loop import forward_backward
+from litlora.train.pipeline_trainer import trainer_class
 from litlora.train.trainer import MicroBatch, Trainer
 
 _RESTART_BUDGET_FACTOR = 0.85  # Each restart after running out of memory multiplies the budget by this.
@@ -66,7 +67,7 @@ def _load(job: Job, precision: Precision, ranks: Ranks, first_batch: GlobalBatch
         report(Working("Loading", done, total, "B"))
 
     load_weights = functools.partial(_load_weights, job, ranks, show_loading, {})
-    trainer = Trainer(job.inputs, planner, plan, ranks, load_weights, forward_backward)
+    trainer = trainer_class(plan)(job.inputs, planner, plan, ranks, load_weights, forward_backward)
     if plan.cuda_graphs and not fast_paths.record_check("cuda_graphs", _warm_up_graphs(trainer, first_batch)):
         trainer.drop_graphs()
         release_memory()
@@ -90,9 +91,11 @@ class LoadedModel:
         """Nothing may refer to the last one any more, or both would hold memory."""
         release_memory()
         load_weights = functools.partial(_load_weights, job, self._ranks, lambda *_: heartbeat(), self._frozen)
-        trainer = Trainer(job.inputs, self._planner, self._plan, self._ranks, load_weights, forward_backward)
+        plan = self._plan
+        trainer = trainer_class(plan)(job.inputs, self._planner, plan, self._ranks, load_weights, forward_backward)
         first_batch = next(global_batches(job.train, job.options.train, job.options.data_seed))
-        if self._plan.cuda_graphs and _warm_up_graphs(trainer, first_batch):
+        # All ranks or none, since graphs pad the micro-batches, and a stage must know the size of what it receives.
+        if plan.cuda_graphs and any(self._ranks.gather(_warm_up_graphs(trainer, first_batch))):
             trainer.drop_graphs()
         return trainer
 
@@ -107,6 +110,7 @@ def _checked_plan(job: Job, precision: Precision, ranks: Ranks, fast_paths: Fast
         plan = planner.plan(_RESTART_BUDGET_FACTOR**job.restarts)
         for _ in range(job.restarts):  # A smaller budget changes nothing for a plan that was well within it.
             plan = planner.tighter(plan) or plan
+        plan = ranks.gather(plan)[0]  # Machines may differ in their rounding, or in what their torch traces.
         case_fields: dict[str, int] = {
             "compiled": plan.compile,
             "between_linears": plan.sharding.hooks_linear_layers,
@@ -164,10 +168,10 @@ def _warm_up_graphs(trainer: Trainer, first_batch: GlobalBatch) -> str | None:
 
 
 def _capture_failure(trainer: Trainer, micro_batch: MicroBatch) -> str | None:
-    """Of any stage of a pipeline. They must agree before a replay, in which the others would wait for that one."""
+    """Of any rank. They must agree before a replay, in which a pipeline's other stages would wait for that one."""
     failure = None
     try:
-        trainer.capture_pipelined([micro_batch])
+        trainer.capture([micro_batch])
     except RuntimeError as error:
         failure = failure_reason(error)
     return next(filter(None, trainer.ranks.gather(failure)), None)

@@ -1,6 +1,5 @@
 """One rank's model and optimizer, set up as the plan says, and how a micro-batch is run through them."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor
+from torch import Tensor, nn
 
 from litlora.batch import Batch
 from litlora.data.batches import GlobalBatch, Packing
@@ -26,8 +25,6 @@ from litlora.model.transforms import (
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.fsdp import offload, reshard, shard
 from litlora.parallel.launch import Report
-from litlora.parallel.pipeline import Pipeline
-from litlora.parallel.stage import Stage
 from litlora.parallel.watchdog import heartbeat
 from litlora.planner.hardware import GIB
 from litlora.planner.inputs import PlanInputs
@@ -41,7 +38,6 @@ from litlora.train.optimizer import AdapterOptimizer
 # Caching the adapters for generation needs this many times their float32 bytes. The cached B is padded with zeros, and
 # generation itself needs room too.
 _CAST_COPIES = 3
-_UNTIMED = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class MicroBatch:
 
 
 class Trainer:
-    """Holds the model and the optimizer. The loop itself is `fit` in loop.py."""
+    """Holds the model and the optimizer. The loop itself is `fit` in loop.py. A pipeline has a subclass."""
 
     def __init__(
         self,
@@ -66,19 +62,14 @@ class Trainer:
     ) -> None:
         self.inputs, self.plan, self.ranks, self.planner = inputs, plan, ranks, planner
         self.model = inputs.empty_model(plan.precision)
-        parallelize = functools.partial(self._parallelize, load_weights)
-        self._stage = stage = Stage(self.model, plan.sharding, ranks) if plan.stages else None
-        # Fabric would allocate what the other stages hold.
-        self._module = parallelize(self.model) if stage else ranks.setup_module(self.model, parallelize)
-        self.optimizer = AdapterOptimizer(self.model, inputs.options, ranks, stage)
-        with_model = functools.partial(forward_backward, ranks.fabric, self.optimizer)
-        self._forward_backward = functools.partial(with_model, self._module)
-        self._pipeline = None
-        if stage is not None:
-            stage.connect(Packing(0).pack(inputs.train, [], self._dropout_seed(0)).to(ranks.device))
-            self._pipeline = Pipeline(stage, with_model, self.optimizer.accumulating)
+        self._module, self.optimizer = self._set_up(functools.partial(self._parallelize, load_weights))
+        self._forward_backward = functools.partial(forward_backward, ranks.fabric, self.optimizer)
         self._heap = HeapTrimmer(self.model) if ranks.device.type == "cpu" else None
         self._apply_plan(plan)
+
+    def _set_up(self, parallelize: Callable[[GPT], GPT]) -> tuple[nn.Module, AdapterOptimizer]:
+        module = self.ranks.setup_module(self.model, parallelize)
+        return module, AdapterOptimizer(self.model, self.inputs.options, self.ranks)
 
     def _parallelize(self, load_weights: Callable[[GPT], None], model: GPT) -> GPT:
         """Fabric's `parallelize_fn`. The model is on the meta device until each rank loads its own shard."""
@@ -86,7 +77,7 @@ class Trainer:
         if self.plan.compile:
             keep_compiled_code()
             (compile_between_linears if sharding.hooks_linear_layers else compile_blocks)(model)
-        first_block = self._stage.blocks.start if self._stage else 0
+        first_block = sharding.blocks_of(sharding.stage_of(self.ranks.index)).start
         self._checkpointing = ActivationCheckpointing(model, device, first_block=first_block)
         if sharding.uses_fsdp:
             shard(model, self.ranks.mesh(sharding.shard_ranks), sharding)  # FSDP2
@@ -96,23 +87,21 @@ class Trainer:
 
     def _apply_plan(self, plan: Plan) -> None:
         self.plan, self.packing = plan, self.planner.packing(plan)
-        self._own_plan, self._graphs = plan.of_rank(self.ranks.index), None
-        if self._pipeline is not None:
-            self._pipeline.release_graphs()
-        elif plan.cuda_graphs:
-            self._graphs = CudaGraphs(self._forward_backward, self.ranks.device, self.empty_micro_batch(-1).batch)
+        self._own_plan = plan.of_rank(self.ranks.index)
         self.optimizer.keep_cast_adapters(plan.casts_adapters_once and not self.model.lora.every_weight)
         if self._heap is not None:
             block_bytes = self.planner.memory.without_gradients(plan.micro_batch_tokens)
             self._heap.set_limits(self._own_plan.predicted_peak_gib, block_bytes)
 
     def drop_graphs(self) -> None:
+        self._release_graphs()
         self._apply_plan(replace(self.plan, cuda_graphs=False))
 
     def tighten(self) -> bool:
         """Switch to a plan that needs less memory. Returns whether there was one."""
         plan = self.planner.tighter(self.plan)
         if plan is not None:
+            self._release_graphs()  # A tighter plan has none.
             self._apply_plan(plan)
         return plan is not None
 
@@ -140,72 +129,44 @@ class Trainer:
 
     def accumulate(self, micro_batch: MicroBatch) -> None:
         """Run the forward and backward pass, by a CUDA graph if the micro-batch fits one."""
-        if self._pipeline is not None:
-            self.accumulate_pipelined([micro_batch])
-        elif self._graphs is not None and micro_batch.size <= self.plan.micro_batch_tokens:
+        if self.plan.cuda_graphs and micro_batch.size <= self.plan.micro_batch_tokens:
             self._set_checkpointing(micro_batch)
             self._graphs(micro_batch.batch)
         else:
             self.accumulate_eagerly(micro_batch)
 
     def accumulate_eagerly(self, micro_batch: MicroBatch) -> None:
-        if self._pipeline is not None:
-            self.accumulate_pipelined([micro_batch], may_graph=False)
-        else:
-            self._forward_backward(self._to_device(micro_batch))
+        self._forward_backward(self._module, self._to_device(micro_batch))
 
-    def accumulate_pipelined(
-        self,
-        micro_batches: Sequence[MicroBatch],
-        waiting: contextlib.AbstractContextManager = _UNTIMED,
-        may_graph: bool = True,
-    ) -> None:
-        """Run them through the pipeline's schedule, by CUDA graphs if all of them fit one."""
-        assert self._pipeline is not None
-        graphed = may_graph and self.capture_pipelined(micro_batches)
-        self._make_room_for(max(one.size for one in micro_batches))
-        self._pipeline.run(
-            [len(one.batch.tokens) for one in micro_batches],
-            lambda index: micro_batches[index].batch if graphed else self._to_device(micro_batches[index]),
-            waiting,
-            graphed,
-        )
+    def capture(self, micro_batches: Sequence[MicroBatch]) -> None:
+        """Capture the CUDA graphs that these need, ahead of their use. It waits for no other rank."""
+        for micro_batch in micro_batches:
+            self._set_checkpointing(micro_batch)
+            self._graphs.capture(micro_batch.batch)
 
-    def capture_pipelined(self, micro_batches: Sequence[MicroBatch]) -> bool:
-        """Capture this stage's CUDA graphs ahead of a step, with no other rank. Returns whether it can use them."""
-        usual = all(one.size <= self.plan.micro_batch_tokens for one in micro_batches)
-        if self._pipeline is None or not self.plan.cuda_graphs or not usual:
-            return False
-        largest = self.empty_micro_batch(-1)
-        self._set_checkpointing(largest)
-        self._pipeline.capture([one.batch for one in micro_batches], largest.batch)
-        return True
+    @functools.cached_property
+    def _graphs(self) -> CudaGraphs:
+        run_batch = functools.partial(self._forward_backward, self._module)
+        return CudaGraphs(run_batch, self.ranks.device, self.empty_micro_batch(-1).batch)
+
+    def _release_graphs(self) -> None:
+        if self.plan.cuda_graphs:
+            self._graphs.release()
 
     def _to_device(self, micro_batch: MicroBatch) -> Batch:
-        self._make_room_for(micro_batch.size)
+        if micro_batch.size > self.plan.micro_batch_tokens:  # A longer example needs the graphs' memory.
+            self._release_graphs()
         self._set_checkpointing(micro_batch)
         return micro_batch.batch.to(self.ranks.device)
-
-    def _make_room_for(self, size: int) -> None:
-        if size > self.plan.micro_batch_tokens:  # A longer example needs the graphs' memory.
-            if self._graphs is not None:
-                self._graphs.release()
-            if self._pipeline is not None:
-                self._pipeline.release_graphs()
 
     def _set_checkpointing(self, micro_batch: MicroBatch) -> None:
         self._checkpointing.policy = self._own_plan.activation_policy(micro_batch.size)
 
     @torch.no_grad()
     def log_probs(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
-        """Each target's log-probability, with no gradient. In a pipeline only the last stage gets any.
-
-        Every rank must iterate to the end.
-        """
-        forward = self._module if self._stage is None else self._stage.forward_only
+        """Each target's log-probability, with no gradient. Every rank must iterate to the end."""
         for micro_batch in micro_batches:
-            if (log_probs := forward(self._to_device(micro_batch))) is not None:
-                yield log_probs
+            yield self._module(self._to_device(micro_batch))
         reshard(self.model)
 
     def mean_loss(self, examples: Examples, chosen: Sequence[int]) -> float:

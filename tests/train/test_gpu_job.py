@@ -3,16 +3,18 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 import litlora
 from litlora.parallel.fabric import Ranks
+from litlora.planner.search import Search
 from litlora.train.result import Result
 from litlora.train.setup import set_up
 from tests import tiny
-from tests.runs import adapter_of, job_of, run_together
+from tests.runs import adapter_of, job_of, run_each, run_together
 
 pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -105,6 +107,29 @@ def test_full_fine_tuning_adds_to_its_gradients_in_place(options, tmp_path):
 def test_a_pipelines_stages_replay_cuda_graphs(options, on_the_cpu, tmp_path):
     """One row at a time, so that the first stage has two micro-batches between their forward and backward graphs."""
     graphed = {"wrap_policy": "pipeline", "compile": False, "cuda_graphs": True, "train.micro_batch_size": 1}
-    result = run_together({"graphed": options | graphed}, 2, tmp_path)["graphed"]
-    assert result.plan.cuda_graphs and len(result.plan.stages) == 2
-    assert_close_in_16_bits(result, on_the_cpu)
+    planned = {"wrap_policy": "pipeline", "compile": False, "grad_checkpoint": True}
+    for result in run_together({"graphed": options | graphed, "planned": options | planned}, 2, tmp_path).values():
+        assert result.plan.cuda_graphs and len(result.plan.stages) == 2
+        assert_close_in_16_bits(result, on_the_cpu)
+
+
+def run_with_spare_memory_spent(jobs, report):
+    """A run this short would gain too little for the planner to choose these."""
+    fastest = Search._fastest_fsdp
+
+    def sparing(self, sharding, may_replicate, budget):
+        layout = fastest(self, sharding, may_replicate, budget)
+        size = 2 if sharding.wrap_policy == "block" else 1
+        return layout._replace(sharding=replace(layout.sharding, unsharded_blocks=size, blocks_per_unit=size))
+
+    Search._fastest_fsdp = sparing
+    return run_each(jobs, report)
+
+
+@two_gpus
+def test_blocks_that_stay_unsharded_through_a_step_have_the_cpus_losses(options, on_the_cpu, tmp_path):
+    shared = options | {"compile": False, "train.micro_batch_size": 1, "eval.max_new_tokens": 0}
+    runs = {policy: shared | {"wrap_policy": policy} for policy in ("block", "frozen_linear")}
+    for result in run_together(runs, 2, tmp_path, run_with_spare_memory_spent).values():
+        assert result.plan.unsharded_blocks
+        assert_close_in_16_bits(result, on_the_cpu)

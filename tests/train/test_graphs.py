@@ -8,7 +8,7 @@ from litlora.batch import Batch
 from litlora.data.batches import global_batches
 from litlora.model.graphs import CudaGraphs
 from litlora.parallel.fabric import Ranks
-from litlora.train.setup import set_up
+from litlora.train.setup import LoadedModel, set_up
 from tests import tiny
 from tests.flash_stand_in import flash_on_the_cpu
 from tests.runs import adapter_of, assert_same_training, job_of, run_together
@@ -65,6 +65,16 @@ def test_a_replay_that_differs_is_not_used(small_run, graphs_on_the_cpu, where, 
             litlora.finetune_lora(**options, cuda_graphs=True)
     assert not result.plan.cuda_graphs and capsys.readouterr().out.count("in place of cuda_graphs, because") == 1
     assert_same_training(result, expected)
+
+
+def test_a_sweeps_trial_drops_its_graphs_if_another_ranks_replay_differs(small_run, graphs_on_the_cpu, tmp_path):
+    with graphs_on_the_cpu(), job_of(small_run, tmp_path) as job:
+        ranks = Ranks(job.devices)
+        loaded = LoadedModel(set_up(job, ranks, print))
+        assert loaded.trainer(job).plan.cuda_graphs
+        theirs = iter([None, "a replay gave other results"])  # Of the capture, and of the replay
+        ranks.gather = lambda own: [own, next(theirs)]
+        assert not loaded.trainer(job).plan.cuda_graphs
 
 
 @pytest.fixture(scope="module")

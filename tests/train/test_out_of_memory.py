@@ -7,6 +7,7 @@ import torch
 import litlora
 from litlora.train import run as attempts
 from litlora.train.run import run
+from litlora.train.pipeline_trainer import PipelineTrainer
 from litlora.train.trainer import Trainer
 from tests.faults import during_step, during_validation
 from tests.kills import outcome_of
@@ -39,8 +40,8 @@ def shrink_memory(set_attribute=setattr, rank=None):
         with self.model.blocks[2 if self.plan.stages else 1].register_full_backward_pre_hook(allocate_too_much):
             return accumulate(self, *arguments)
 
-    for name in ("accumulate", "accumulate_pipelined"):
-        set_attribute(Trainer, name, functools.partialmethod(cramped, getattr(Trainer, name)))
+    for kind, name in ((Trainer, "accumulate"), (PipelineTrainer, "accumulate_together")):
+        set_attribute(kind, name, functools.partialmethod(cramped, getattr(kind, name)))
     during_step(4, lambda: now.update(short=True), set_attribute)
 
 
