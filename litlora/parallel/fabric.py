@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from litlora.parallel.devices import Devices
 from litlora.parallel.gpus import disable_nvml_cuda_check
+from litlora.parallel.launch import QUIET_SENDS
 from litlora.parallel.network import loopback_interface, shared_interface
 from litlora.parallel.watchdog import PATIENCE
 
@@ -45,6 +46,7 @@ class Ranks:
         if devices.launcher is None and self.count == 1:
             environment.set_global_rank(0)  # With an inherited RANK or SLURM_PROCID, loggers would write nothing.
         elif devices.launcher and self.count > 1 and not dist.is_initialized():
+            os.environ.setdefault(QUIET_SENDS, "0")
             self._choose_interface(environment, devices)
         # Fabric's other precisions would cast the adapters too. The model sets its own dtypes.
         self.fabric = Fabric(

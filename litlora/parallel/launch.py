@@ -24,6 +24,8 @@ from litlora.parallel.network import loopback_interface
 from litlora.parallel.watchdog import SUPERVISED
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Torch would warn that a group's sends run in one order, which is how a pipeline's schedule is meant to run them.
+QUIET_SENDS = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
 
 Argument = TypeVar("Argument")
 Returned = TypeVar("Returned")
@@ -116,8 +118,7 @@ def _environment(rank: int, ranks: int) -> dict[str, str]:
     defaults = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
     return {
         **defaults,
-        # A pipeline's schedule is right with its sends in one order, which is what this warns of.
-        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
+        QUIET_SENDS: "0",
         **os.environ,
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),

@@ -170,7 +170,7 @@ class _ScheduledStage(PipelineStage):
     def get_fwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
         return self._receives(self._own.inputs, chunk, self._own.previous_rank)
 
-    def forward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
+    def forward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
         if chunk < len(self._tokens):
             with self._computing() as inputs:
                 self._to_send = self._slots[chunk % len(self._slots)].forward(inputs, self._prepare(chunk))
@@ -181,7 +181,7 @@ class _ScheduledStage(PipelineStage):
     def get_bwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
         return self._receives(_with_gradients(self._own.outputs), chunk, self._own.next_rank)
 
-    def backward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
+    def backward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
         if chunk < len(self._tokens):
             with self._computing() as gradients:
                 self._to_send = self._slots[chunk % len(self._slots)].backward(gradients)

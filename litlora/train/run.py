@@ -39,6 +39,11 @@ from litlora.train.validation import Samples, Validator
 
 _MAX_RESTARTS = 3
 _TO_CONTINUE = "To continue, run it again with --resume true (in Python, resume=True)."
+# A resumed run may change these and `eval.*`, but ranks that differ in them would wait for each other for good.
+_SHAPE_THE_COLLECTIVES = (
+    *("precision", "wrap_policy", "optimize", "grad_checkpoint", "compile", "cuda_graphs"),
+    *("train.micro_batch_size", "train.max_time", "train.save_interval"),
+)
 
 Work = Callable[[Job, Ranks, Report], Result]  # What the ranks do once they agree: one run, or a sweep
 
@@ -120,7 +125,12 @@ def _agree_on_job(job: Job, ranks: Ranks) -> Job:
         job = job.prepare_again(outside)
     first, *others = ranks.gather(job.identity)
     for rank, identity in enumerate(others, start=1):
-        if differences := identity.differences(first):
+        differences = identity.differences(first) or [
+            f"{name} is {value} there and {first.options[name]} on rank 0"
+            for name, value in identity.options.items()
+            if (name in _SHAPE_THE_COLLECTIVES or name.startswith("eval.")) and value != first.options[name]
+        ]
+        if differences:
             raise OptionError(
                 f"Rank {rank} was given a different run from rank 0's: {'; '.join(differences)}. "
                 "Give every machine the same command, model and data."

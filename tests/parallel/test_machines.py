@@ -98,6 +98,16 @@ def test_machines_with_different_data_are_refused(options, val_file, tmp_path):
     )
 
 
+@pytest.mark.parametrize("change", [{"wrap_policy": "pipeline"}, {"eval.interval": 2}, {"train.micro_batch_size": 1}])
+def test_machines_that_would_wait_for_each_other_are_refused(change, options, tmp_path):
+    with job_of(options, tmp_path / "a") as job, job_of(options | change, tmp_path / "b") as other:
+        ranks = SimpleNamespace(gather=lambda identity: [identity, other.identity])
+        ((name, value),) = change.items()
+        refused = pytest.raises(litlora.OptionError, match=f"{name} is {value} there and .* on rank 0")
+        with mock.patch("litlora.train.run.Ranks", return_value=ranks), refused:
+            run(job, print)
+
+
 def test_num_nodes_needs_a_launcher():
     with pytest.raises(litlora.OptionError, match="torchrun --nnodes 2"):
         Devices.choose("cpu", 1, 2)

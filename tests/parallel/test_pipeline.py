@@ -29,13 +29,14 @@ def setups(small_run, tied_llama, tmp_path_factory):
     )
     base = small_run | {"train.max_norm": 0.3, "optimizer.weight_decay": 0.1, "train.save_interval": 2}
     full = {name: value for name, value in base.items() if name != "lora_r"} | {"method": "full", "optimizer.eps": 1e-4}
+    no_rate = {name: value for name, value in base.items() if name != "optimizer.lr"}  # So the spectral optimizer
     tokens = {"new_tokens": ["river", "stone", "north", "sun", "Say it", "again"]}
     return {
         "dropout": base | {"checkpoint_dir": tied, "lora_head": True, "lora_dropout": 0.3, "eval.samples": 2},
         "last block": base | {"checkpoint_dir": untied, "lora_layers": 1, "lora_head": True, "lora_dora": True},
         "tied tokens": base | tokens | {"checkpoint_dir": tied, "quantize": "nf4", "lora_layers": 1},
         "full": full | {"checkpoint_dir": tied},
-        "short": base | tokens | {"checkpoint_dir": short, "lora_dropout": 0.3, "eval.samples": 2},
+        "short": no_rate | tokens | {"checkpoint_dir": short, "lora_dropout": 0.3, "eval.samples": 2},
         "float16": base | {"checkpoint_dir": untied, "precision": "16-mixed"},
     }
 
