@@ -177,9 +177,10 @@ def _policy_table(planner: Planner) -> Table:
     for policy in get_args(WrapPolicy):
         try:
             replace(planner.workload.options, wrap_policy=policy)
-        except OptionError:  # It needs frozen weights, which full fine-tuning lacks.
+            named = planner.under(policy)
+        except OptionError:  # It needs frozen weights, which full fine-tuning lacks, or more layers.
             continue
-        if not (named := planner.under(policy)).fits():
+        if not named.fits():
             table.add_row(f"{policy} (does not fit)", "", f"{named.needed_gib():.2f}")
             continue
         other = named.plan()

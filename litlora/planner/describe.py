@@ -93,8 +93,8 @@ def _sharding_lines(plan: Plan, ranks: int, layers: int) -> list[str]:
     if sharding.stages:
         replicas, sizes = sharding.data_parallel_size(ranks), ", ".join(map(str, sharding.stages))
         pipelines = "A pipeline" if replicas == 1 else f"{replicas} pipelines side by side, each"
-        details = f"{sizes} layers, and about {plan.pipeline_micro_batches} micro-batches a step"
-        return _with_details(f"{pipelines} of {len(sharding.stages)} stages {option}", details)
+        cut = f"{sizes} layers, and about {plan.pipeline_micro_batches} micro-batches a step"
+        return _with_details(f"{pipelines} of {len(sharding.stages)} stages {option}", cut)
     sharded = layers - sharding.replicated_blocks - sharding.cpu_offloaded_blocks
     details = {
         f"{ranks // sharding.shard_ranks} replicas of the sharded model (HSDP)": sharding.shard_ranks < ranks,

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -78,7 +78,7 @@ class MemoryModel:
         carried = {
             name: shape for index in range(len(model.blocks)) for name, shape in model.block(index).reads.items()
         }
-        self._bytes_per_token = _BATCH_BYTES_PER_TOKEN + sum(8 * angles.head_size for angles in model.angles)
+        self._bytes_per_token = _BATCH_BYTES_PER_TOKEN + sum(8 * cast(int, angles.head_size) for angles in model.angles)
         self._bytes_per_token += 2 * sum(map(math.prod, carried.values())) * model.dtypes.weights.itemsize
         if model.lora.every_weight:  # Each weight is cast as it is used.
             largest = max(layer.weight.numel() for layer in linear_layers(model.blocks))
@@ -90,7 +90,7 @@ class MemoryModel:
         adapters = [layer.lora_a.nbytes + layer.lora_b.nbytes for layer in model.adapted_layers().values()]
         group = min(trained, max([_SPECTRAL_GROUP_BYTES, sum(adapters) // 16, *adapters]))
         self.spectral = spectral = optimizer == "spectral"
-        self._optimizer_workspace = spectral * _SPECTRAL_COPIES * group
+        self.optimizer_workspace = spectral * _SPECTRAL_COPIES * group
         counter = ShardingCounter(model, hardware.ranks, hardware.device_type, spectral)
         self._sharding_bytes = functools.cache(counter.of)
         self._saved_so_far = functools.cache(self._sum_saved)
@@ -151,7 +151,7 @@ class MemoryModel:
     ) -> float:
         """What a rank receives from the others in a step, in which its replica has so many tokens."""
         weights, own = self._sharding_bytes(sharding, stage), self.own_blocks(sharding, stage)
-        each = weights.gathered(policy, first=False).received + weights.reduce_scattered
+        each = weights.gathered(policy, first=False).received + weights.reduce_scattered + weights.between_replicas
         activations = self.carry_bytes(own.start) if own.start else 0
         gradients = self.carry_bytes(own.stop) if self._model.lora.backward_from < own.stop < len(self._kinds) else 0
         once = weights.all_gathers_per_step.received + weights.all_reduced
@@ -182,7 +182,7 @@ class MemoryModel:
             "last block's forward pass": (saved - last_block + forward, weights.in_forward + workspace),
             "last block's backward pass": (saved - last_block + backward, weights.in_backward + workspace),
             "collective between two blocks": (saved + 2 * hidden, weights.in_collective),
-            "optimizer's step": (0, self._optimizer_workspace),
+            "optimizer's step": (0, self.optimizer_workspace),
         }
         if own.stop == len(self._kinds):
             moments["head and loss"] = (saved + self._head_bytes(tokens), weights.in_head)
@@ -241,10 +241,10 @@ class MemoryModel:
         chunk, trained = chunk_rows(config.vocab_size, dtype, device), 0
         if weight.requires_grad:  # Its cast copy, the gradient of the earlier chunks, and on a GPU that of one chunk
             chunk = trained_chunk_rows(config.vocab_size, config.width, dtype, device)
-            cast = (dtype != torch.float32) * weight.numel() * dtype.itemsize
+            copy = (dtype != torch.float32) * weight.numel() * dtype.itemsize
             chunk_gradient = (device.type != "cpu") * weight.nbytes
             # The only chunk's gradient is made in the backward pass, when the cast is gone.
-            trained = cast + weight.nbytes + chunk_gradient if tokens > chunk else max(cast, chunk_gradient)
+            trained = copy + weight.nbytes + chunk_gradient if tokens > chunk else max(copy, chunk_gradient)
         logits, hidden = min(tokens, chunk) * config.vocab_size * dtype.itemsize, self.residual_bytes * tokens
         return trained + max(logits + 3 * hidden, 6 * hidden)  # The backward pass scales its gradient in float32.
 

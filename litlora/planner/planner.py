@@ -55,12 +55,21 @@ class Planner:
         self._search = Search(model, workload, hardware, self._activations, self._timing, self._may_graph)
         self._budget = hardware.limit_bytes / GIB
         self._padded_packing = functools.cache(self._choose_shapes)
+        self._require_layout()
 
     def under(self, policy: WrapPolicy) -> "Planner":
         """For comparing policies, so one that can't have CUDA graphs goes without."""
         other = copy.copy(self)
         other._policy, other._graphs = policy, "auto" if self._graphs else False
+        other._require_layout()
         return other
+
+    def _require_layout(self) -> None:
+        if not self._search.has_layout(self._policy):
+            raise OptionError(
+                f"wrap_policy is pipeline, but {self.hardware.ranks} devices can't be divided into pipelines of at "
+                f"most {len(self.model.blocks)} stages, one for each layer. Change devices, or use wrap_policy auto."
+            )
 
     def needed_gib(self) -> float:
         """The least limit that would do with all blocks' weights on the device."""
@@ -199,8 +208,9 @@ class Planner:
     def _need_with_graphs(
         self, sharding: Sharding, policy: ActivationPolicy, tokens: int, queries: int, stage: int
     ) -> float:
-        validation = self.memory.without_gradients(tokens) / GIB  # It can't use the graphs' memory.
-        return self.memory.needed_gib(sharding, policy, tokens, queries, stage) + validation
+        # Neither validation nor the optimizer's step can use the graphs' memory.
+        outside = max(self.memory.without_gradients(tokens), self.memory.optimizer_workspace) / GIB
+        return self.memory.needed_gib(sharding, policy, tokens, queries, stage) + outside
 
     def _use_graphs(
         self, sharding: Sharding, packing: Packing, usual: list[MicroBatchPlan], budget: float, sampled: list[list[int]]

@@ -4,13 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from litlora.data.batches import Shape, memory_cost
 from litlora.model.gpt import GPT
 from litlora.model.lora import linear_layers
+from litlora.options.run import WrapPolicy
 from litlora.parallel.fsdp import Sharding
 from litlora.planner.activations import ActivationChooser
 from litlora.planner.hardware import Hardware
@@ -69,6 +70,10 @@ class Search:
         for ladder in self._slow_ladders(shardings[-1], policy):
             yield from ladder
 
+    def has_layout(self, policy: str) -> bool:
+        """On one rank every policy is `none`. On more, a pipeline's length must divide them."""
+        return policy != "pipeline" or self._hardware.ranks == 1 or bool(self._stage_counts(policy))
+
     def fits(self, policy: str, budget: float) -> bool:
         pipelines = map(self._smallest_pipeline, self._stage_counts(policy))
         return bool(self._first_fitting(self.by_memory(policy), budget) or self._first_fitting(pipelines, budget))
@@ -99,7 +104,7 @@ class Search:
                 if policy == "auto" or not any(layouts):  # A named one spans machines only if it has to.
                     layouts.append(self._fastest_pipeline(count, budget))
             if policy != "auto" and sharded:  # And so does named FSDP.
-                layouts = list(filter(None, layouts))[:1]
+                layouts = [next(filter(None, layouts), None)]
             best = _preferred(layouts, _FASTER_POLICY)
         if self._options.cuda_graphs is True:
             return _preferred(layout for layout in layouts if layout and layout.sharding.may_graph) or best
@@ -118,8 +123,7 @@ class Search:
     # The shardings of each policy
 
     def _replicated(self, policy: str) -> list[Sharding]:
-        no_stages = policy == "pipeline" and not self._stage_counts(policy)
-        if policy not in ("auto", "none") and self._hardware.ranks > 1 and not no_stages:
+        if policy not in ("auto", "none") and self._hardware.ranks > 1:
             return []
         on_cuda = self._hardware.device_type == "cuda"  # Other devices share the CPU's memory.
         return list(dict.fromkeys([Sharding(), self._split() if on_cuda else Sharding()]))
@@ -128,7 +132,7 @@ class Search:
         """Within each machine, and across all."""
         if policy in ("none", "pipeline"):
             return []
-        hardware, name = self._hardware, "block" if policy == "auto" else policy
+        hardware, name = self._hardware, cast(WrapPolicy, "block" if policy == "auto" else policy)
         return [self._split(name, ranks) for ranks in sorted({hardware.ranks // hardware.nodes, hardware.ranks} - {1})]
 
     def _stage_counts(self, policy: str) -> list[int]:

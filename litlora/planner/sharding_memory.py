@@ -49,6 +49,7 @@ class ShardingBytes:
     all_gathers_to_recompute: AllGathers = _NONE  # A block
     reduce_scatters: int = 0
     reduce_scattered: float = 0  # What the rank receives
+    between_replicas: float = 0  # And under HSDP, from the other machines
 
     def gathered(self, policy: ActivationPolicy, first: bool) -> AllGathers:
         """In one micro-batch, which may be its step's first."""
@@ -179,7 +180,8 @@ class ShardingCounter:
             all_gathers_per_step=all_gathers([units[modules] for modules in spans if modules in kept] + roots),
             all_gathers_to_recompute=all_gathers(forward, again_to_recompute / layers),
             reduce_scatters=sum(map(bool, scattered)),
-            reduce_scattered=_total(trained) / ranks * (ranks - 1 + 2 * (replicas - 1) / replicas),
+            reduce_scattered=_total(trained) * (1 - 1 / ranks),
+            between_replicas=2 * _total(trained) / ranks * (1 - 1 / replicas),
         )
 
 

@@ -71,6 +71,7 @@ class TimeModel:
             policy = policy_of(0, shape.tokens)
             gathered = weights.gathered(policy, first=index == 0)
             waiting = (gathered.received + weights.reduce_scattered) / self._link(sharding.shard_ranks)
+            waiting += weights.between_replicas / self._replica_link(sharding)
             waiting += (gathered.number + weights.reduce_scatters) * (1 / speeds.collectives + _SKEW[self._device])
             copying = _FSDP_COPIES[self._device] * gathered.size / speeds.memory
             hooks = _ALL_GATHER * gathered.number + _REDUCE_SCATTER * weights.reduce_scatters + _HOOKS * weights.hooks
@@ -118,7 +119,11 @@ class TimeModel:
             stepping += values * (
                 _SPECTRAL_BYTES / speeds.memory + _SPECTRAL_FLOPS * self._model.lora.rank / speeds.flops
             )
-        return stepping + weights.all_reduced / self._link(self._hardware.ranks)
+        if sharding.stages:
+            return stepping + weights.all_reduced / self._replica_link(sharding)
+        # With sharded adapters, it is their shards that are joined.
+        among = sharding.shard_ranks if sharding.shards_adapters else self._hardware.ranks
+        return stepping + weights.all_reduced / self._link(among)
 
     def _seconds(self, cost: Cost, shape: Shape, graphed: bool, transfers: float = 0.0) -> float:
         fixed, per_token, per_target, host = cost.tolist()
@@ -129,6 +134,12 @@ class TimeModel:
         """Among so many neighbouring ranks."""
         in_one_machine = self._hardware.ranks // self._hardware.nodes % ranks == 0
         return self._speeds.link if in_one_machine else self._speeds.network
+
+    def _replica_link(self, sharding: Sharding) -> float:
+        """Each shard or stage has an all-reduce of its own, and those of one machine share its network."""
+        hardware = self._hardware
+        sharing = min(sharding.shard_ranks, hardware.ranks // hardware.nodes) if hardware.nodes > 1 else 1
+        return self._link(hardware.ranks) / sharing
 
     def _offloaded_bytes(self, policy: ActivationPolicy, tokens: int) -> int:
         return 2 * policy.offloaded_blocks * self._memory.residual_bytes * tokens

@@ -67,6 +67,29 @@ def test_the_link_decides_between_fsdp_and_a_pipeline(plan):
     assert 0 < fast.whole_blocks < 32 and slow.exchanged_gib_per_update < 0.1 * fast.exchanged_gib_per_update
 
 
+def test_replicas_on_other_machines_are_reached_over_the_network(plan):
+    """Each reduce-scatter of HSDP ends in an all-reduce of all gradients between the machines."""
+    full = {"method": "full", "wrap_policy": "block", "lengths": (300,) * 16}
+    slow, slower = (plan(80, 16, nodes=2, speeds=replace(NVLINK, network=rate), **full) for rate in (2e9, 1e9))
+    assert slow.shard_ranks == 8
+    assert slower.estimated_seconds - slow.estimated_seconds == pytest.approx(4 * 7.24e9 / 2e9, rel=0.1)
+
+
+def test_the_optimizers_workspace_lies_outside_the_graphs_pool(planner):
+    short = {"lengths": (100,) * 16, "train.global_batch_size": 2}
+    roomy = planner(80, **short)
+    graphed, workspace = roomy.plan(), roomy.memory.optimizer_workspace / GIB
+    assert graphed.cuda_graphs and workspace == 0.5
+    memory = graphed.memory
+    limit = 1.01 * (memory.weights_gib + memory.adapters_and_optimizer_gib) + 2 * workspace
+    assert not planner(limit, **short).plan().cuda_graphs
+
+
+def test_a_pipeline_that_can_not_be_formed_is_refused(planner):
+    with pytest.raises(OptionError, match="37 devices can't be divided into pipelines of at most 32 stages"):
+        planner(80, 37, wrap_policy="pipeline")
+
+
 def test_a_named_policy_that_is_far_slower_says_so(plan):
     rows = {"lengths": (200,) * 1600, "speeds": replace(PCIE, link=5e9, network=5e9)}
     named, chosen = plan(10, 4, wrap_policy="block", **rows), plan(10, 4, **rows)
