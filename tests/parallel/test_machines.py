@@ -19,7 +19,8 @@ from tests.runs import assert_same_training, job_of
 
 @pytest.fixture(scope="module")
 def options(small_run, untied_qwen):
-    return small_run | {"checkpoint_dir": untied_qwen, "train.max_norm": 0.3, "lora_dropout": 0.1}
+    spectral = {"optimizer.name": "spectral"}  # Under HSDP it sums its shards within a replica only.
+    return small_run | spectral | {"checkpoint_dir": untied_qwen, "train.max_norm": 0.3, "lora_dropout": 0.1}
 
 
 @pytest.fixture(scope="module")
