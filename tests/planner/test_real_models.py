@@ -11,7 +11,7 @@ import transformers
 import litlora
 from benchmarks.model_shapes import write_config
 from litlora.checkpoint.folder import Checkpoint
-from litlora.files import read_json, write_json
+from litlora.files import write_json
 from litlora.options.parser import parse_options
 from litlora.parallel.devices import Devices
 from litlora.planner.cards import named_card
@@ -40,9 +40,7 @@ def published(name, folder):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_config_plans_with_transformers_parameter_count(name, tmp_path):
-    stored = read_json(published(name, tmp_path) / "config.json")
-    if "NVFP4" in name:  # That format is refused, but its config is the only one here of the dense Gemma 4.
-        write_json(tmp_path / "config.json", {key: stored[key] for key in stored.keys() - {"quantization_config"}})
+    published(name, tmp_path)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
