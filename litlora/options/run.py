@@ -250,7 +250,9 @@ class FinetuneOptions:
             if not applies(option.name, self.method) and getattr(self, option.name) not in (option.default, []):
                 refuse_for(option.name, self.method)
         if self.method == "full" and self.wrap_policy in ("frozen_linear", "ignored_states"):
-            raise OptionError(f"wrap_policy {self.wrap_policy} needs frozen weights. Use auto, block or none.")
+            raise OptionError(
+                f"wrap_policy {self.wrap_policy} needs frozen weights. Use auto, block, pipeline or none."
+            )
         if (named := self.lora_target_modules) is not None and not "".join(named).strip(", "):
             raise OptionError("lora_target_modules is empty, so nothing would train. Name modules, or leave it out.")
         if named and self.adapted_parts != FinetuneOptions("any").adapted_parts:

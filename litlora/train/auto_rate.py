@@ -10,6 +10,7 @@ from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.checkpoint.storage import Weight, packable_layers
 from litlora.data.batches import count_steps
 from litlora.data.examples import Examples
+from litlora.errors import OptionError
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
 from litlora.options.run import FinetuneOptions, method_defaults
 
@@ -60,6 +61,9 @@ def weight_scale(checkpoint: WeightedCheckpoint) -> float:
     # By a hash, because every nth may be the same projection in each block.
     weights.sort(key=lambda weight: hashlib.sha256(weight.name.encode()).digest())
     scales = torch.tensor([_rms(weight) for weight in weights[:_SAMPLED_WEIGHTS]], dtype=torch.float64)
+    if not scales.any():
+        raise OptionError("optimizer.lr is auto, but the model's weights, which it follows, are zero. Give a rate.")
+    scales = scales[scales != 0]  # As in layers that were added to a model, or pruned
     return scales.nanmedian().nan_to_num(posinf=0).item()  # The loop explains weights that are not finite.
 
 

@@ -116,3 +116,17 @@ def test_a_run_of_an_earlier_release_that_named_no_rate_resumes_with_adamw(optio
     for _ in ("unfinished", "finished"):
         resumed = litlora.finetune_lora(**options, out_dir=tmp_path / "old", resume=True)
         torch.testing.assert_close(adapter_of(resumed), adapter_of(whole), atol=0, rtol=0)
+
+
+def test_weights_that_are_zero_never_make_the_rate_zero(tied_llama, tmp_path):
+    tensors = load_file(tied_llama / "model.safetensors")
+
+    def scale_with_only(kept):
+        folder = shutil.copytree(tied_llama, tmp_path / kept)
+        save_file({name: tensor * (kept in name) for name, tensor in tensors.items()}, folder / "model.safetensors")
+        return auto_rate.weight_scale(Checkpoint.open(str(folder)).with_weights())
+
+    query = tensors["model.layers.0.self_attn.q_proj.weight"]
+    assert scale_with_only("q_proj") == pytest.approx(query.square().mean().sqrt().item(), rel=0.1)
+    with pytest.raises(litlora.OptionError, match="are zero"):
+        scale_with_only("norm")
