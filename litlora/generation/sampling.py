@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.errors import OptionError
 from litlora.options.inference import SamplingOptions
 
+_USUAL_NUCLEUS = 256  # Tokens
 _BROKEN = "\ufffd"  # What the bytes of an unfinished character decode to.
 
 
@@ -70,16 +72,27 @@ def sample(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:  # (B, V)
 
 def _draw(logits: Tensor, options: SamplingOptions, draws: Sequence[float]) -> Tensor:  # (B, V) -> (B,)
     tokens = None
-    if options.top_k or options.top_p < 1:
-        logits, tokens = logits.topk(min(options.top_k or logits.shape[1], logits.shape[1]))
+    if options.top_k:
+        logits, tokens = logits.topk(min(options.top_k, logits.shape[1]))
     weights = ((logits - logits.amax(-1, keepdim=True)) / max(options.temperature, 1e-30)).exp()
     if options.top_p < 1:
-        totals = weights.cumsum(-1)
-        weights[totals - weights >= options.top_p * totals[:, -1:]] = 0
+        mass = options.top_p * weights.sum(-1, keepdim=True)
+        if tokens is None:
+            weights, tokens = _likeliest(weights, mass)
+        weights[weights.cumsum(-1) - weights >= mass] = 0
     totals = weights.masked_fill_(weights < options.min_p, 0).cumsum(-1)
     bounds = torch.tensor(draws, device=logits.device)[:, None] * totals[:, -1:]
     places = torch.searchsorted(totals, bounds).clamp(max=totals.shape[1] - 1)
     return (places if tokens is None else tokens.gather(1, places))[:, 0]
+
+
+def _likeliest(weights: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:  # (B, V), (B, 1)
+    """Each row's highest weights in order, up to at least its `mass`, and their tokens. Sorting all is slow."""
+    values, tokens = weights.topk(min(_USUAL_NUCLEUS, weights.shape[1]))
+    if len(wider := (values.sum(-1) < mass[:, 0]).nonzero()[:, 0]):
+        values, tokens = (F.pad(each, (0, weights.shape[1] - each.shape[1])) for each in (values, tokens))
+        values[wider], tokens[wider] = weights[wider].sort(descending=True)
+    return values, tokens
 
 
 def log_probs_of(logits: Tensor, tokens: Sequence[int], counts: Sequence[int | None]) -> dict[int, LogProbs]:
