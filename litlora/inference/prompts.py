@@ -60,7 +60,7 @@ def encode(
 ) -> Prompt:
     """Every way of asking a model comes here, so that all use the run's system prompt, prompt template and format."""
     tokenizer, skip = source.tokenizer, ""
-    is_text = tokenizer.template is None or tokenizer.template.source == tokenizer.style_template("text").source
+    is_text = tokenizer.is_plain_text
     if not prompt:
         raise OptionError("The prompt is empty, so there is nothing to continue.")
     try:  # Python passes on the bytes of a flag or a pipe that it can't decode as lone surrogates.
