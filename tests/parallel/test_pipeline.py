@@ -1,5 +1,6 @@
 """`wrap_policy: pipeline` gives one rank's result, and each rank holds only its stage."""
 
+import math
 import shutil
 
 import pytest
@@ -108,12 +109,13 @@ def test_a_pipeline_gives_one_ranks_result(ranks, names, setups, expected, tmp_p
 
     result = outcomes["dropout", "new"][0]
     assert read_json(result.out_dir / SAMPLES_FILE) == read_json(expected["dropout"].out_dir / SAMPLES_FILE)
+    assert max(result.plan.sharding.stages) == math.ceil(5 / ranks)  # Even, since here every block trains
 
     result, by_rank = outcomes["last block", "new"]  # Untied, so no weight is on two ranks.
     held = [round(rank.weights_gib * GIB) for rank in result.ranks]
     assert [counts["held"] for counts in by_rank] == [counts["read"] for counts in by_rank] == held
     assert sum(held) == expected["last block"].ranks[0].weights_gib * GIB
-    assert max(held) / sum(held) < 1 / ranks + 0.2  # A block is a seventh of this model, and so is its embedding.
+    assert held == [round(stage.memory.weights_gib * GIB) for stage in result.plan.stages]
 
     copy_up_to_step_2(outcomes[resumed, "new"][0], tmp_path / "alone" / "0")
     alone = run_together({resumed: setups[resumed] | {"resume": True}}, 1, tmp_path / "alone")[resumed]

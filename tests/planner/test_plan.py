@@ -151,7 +151,7 @@ def test_explicit_options_are_obeyed(plan):
         (12, {"host_gib": 1}, "with --quantize nf4, or with --devices 2"),
         (20, {"lengths": [4000], "grad_checkpoint": False}, "with --grad_checkpoint auto, .*max_seq_length 512"),
         (12, {"device": "cpu"}, r"needs 1\d.\d+ GiB and has 12.00 GiB. It would fit with --quantize nf4\.$"),
-        (2, {"device": "cpu", "ranks": 8}, r"It would fit with (.*, or with )?--devices 1"),
+        (2.2, {"device": "cpu", "ranks": 8}, r"It would fit with (.*, or with )?--devices 1"),
         (0.3, {}, "Choose a smaller model"),
         (0.3, {"memory_limit": 0.3, "device": "cpu"}, r"It would fit with a higher --memory_limit\.$"),
         (12, {"method": "full"}, "with finetune_lora, or with --devices 8 --num_nodes 2"),
