@@ -42,10 +42,11 @@ def _auto_rate(options: FinetuneOptions, checkpoint: WeightedCheckpoint, train: 
 
 def relative_rate(config: GPTConfig, rank: int, steps: int, epochs: float) -> float:
     """The spectral optimizer's peak rate, as a multiple of `weight_scale`."""
-    shape = math.sqrt(
-        config.width / config.layers
-    )  # A weight's norm grows with the width, and all layers move at once.
-    return 0.15 * shape * (16 / max(rank, 8)) ** 0.2 * (16 / max(steps, 16)) ** 0.3 / math.sqrt(max(epochs, 1))
+    # A weight's norm grows with the width, and all layers move at once.
+    shape = math.sqrt(config.width / config.layers)
+    # At the best rate for one epoch, further epochs learn the rows by heart. Past five, that is probably the aim.
+    repeats = min(max(epochs, 1), 5) ** -1.25
+    return 0.15 * shape * (16 / max(rank, 8)) ** 0.2 * (16 / max(steps, 16)) ** 0.3 * repeats
 
 
 def adamw_per_spectral(width: int) -> float:
