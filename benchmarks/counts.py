@@ -63,6 +63,7 @@ class Bench:
         data = write_rows(workload, epoch, self.scratch / "rows.jsonl")
         options = {"checkpoint_dir": self.model(size, layers), "data.path": data, "accelerator": "cuda"}
         options |= {"train.global_batch_size": workload.rows, "train.max_steps": STEPS}
+        options |= {"optimizer.name": "spectral", "optimizer.lr": 0.01}  # Weights of zero give no automatic rate.
         if self.layers:  # `auto` would find so little work not worth it.
             options["compile"] = True
         with started(options | more, ranks) as trainer:
