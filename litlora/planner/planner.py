@@ -252,5 +252,6 @@ class Planner:
         return self.workload.padded_packing(packing, replicas, target_cost, shape_cost)
 
     def _worth_compiling(self) -> bool:
-        flops = self.workload.tokens / self.hardware.ranks * self.model.config.layers * self._block_flops
+        ranks = self.hardware.ranks
+        flops = self.workload.computed_tokens(ranks) / ranks * self.model.config.layers * self._block_flops
         return "compile" in self.hardware.fast_paths and flops > _FLOPS_WORTH_COMPILING[self.hardware.device_type]

@@ -73,6 +73,12 @@ class Workload:
             self._timed[packing, ranks] = [[list(map(shape_of, own)) for own in by_rank] for by_rank in steps]
         return self._timed[packing, ranks]
 
+    def computed_tokens(self, ranks: int) -> float:
+        """Of the whole run, if each rank computes a step's shared prefixes only once."""
+        steps = self.timed_steps(self.packing(self._most_timed_tokens), ranks)
+        each = [sum(shape.tokens for shape in itertools.chain(*step)) for step in steps]
+        return statistics.mean(each) * self.run_in_timed_steps
+
     @property
     def run_in_timed_steps(self) -> float:
         """The run's length, in the mean of those steps."""

@@ -31,9 +31,8 @@ def planner(tmp_path_factory):
     checkpoint = Checkpoint.open(str(folder))
 
     def make(gib, ranks=1, lengths=(300,) * 32, device="cuda", nodes=1, host_gib=math.inf, speeds=None, **options):
-        inputs = PlanInputs(
-            parse_options(folder, None, options)[0], checkpoint, tiny.random_examples(lengths, shared=0)
-        )
+        examples = tiny.random_examples(lengths, shared=options.pop("shared", 0))
+        inputs = PlanInputs(parse_options(folder, None, options)[0], checkpoint, examples)
         paths = FastPaths.assumed(inputs.empty_model("bf16-true"), device).used
         machine = Hardware(gib * GIB, 0, host_gib * GIB, device, ranks, nodes, paths, speeds)
         return inputs.fitting_planner("bf16-true", machine)
@@ -207,6 +206,7 @@ def test_tightening_keeps_the_sharding_and_ends_with_one_example_per_micro_batch
 
 def test_auto_compiles_only_a_run_that_repays_it(plan):
     assert plan(80, lengths=(300,) * 2000).compile and not plan(80).compile
+    assert not plan(80, lengths=(300,) * 2000, shared=290).compile
 
 
 def test_graphs_are_for_small_micro_batches_of_an_unsharded_model(plan):
