@@ -46,6 +46,7 @@ def compile_ahead(size: str, workload: dict[str, Any], options: dict[str, Any], 
     with tempfile.TemporaryDirectory() as scratch:
         model = write_zero_model(CONFIGS[size] | {"num_hidden_layers": 3}, Path(scratch, "model"))
         data = write_rows(Workload(**workload), 2, Path(scratch, "rows.jsonl"), CONFIGS[size]["vocab_size"])
+        options = {"optimizer.name": "spectral", "optimizer.lr": 0.01} | options  # Zeros give no automatic rate.
         for matmul in matmuls:
             with started(options | {"checkpoint_dir": model, "data.path": data, "matmul": matmul}) as trainer:
                 step(trainer, first_batches(trainer, 1)[0])
