@@ -159,7 +159,8 @@ class Checkpoint:
     def stored_shapes(self, model: GPT) -> Iterator[tuple[str, dict[str, tuple[int, ...]]]]:
         """Each parameter's name, adapters aside, with the names and shapes of the tensors whose rows make it."""
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad and not model.lora.every_weight:
+            # A loaded adapter's token rows are frozen, and are in the model for as long as it runs.
+            if (parameter.requires_grad and not model.lora.every_weight) or name.startswith("tokens."):
                 continue
             path, _, kind = name.rpartition(".")
             if kind not in ("weight", "bias"):  # Such as attention sinks, which the family's table names in full
