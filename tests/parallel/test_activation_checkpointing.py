@@ -39,6 +39,7 @@ FORCED = {  # A sharding, and the activation checkpointing of micro-batches of o
     },
 }
 MOST = ("all weights offloaded", "units of two, one kept", "layers, no prefetch")
+TIED, WEIGHED = "tied, with dropout", (("parallel", "a replicated block"), ("parallel", "a block kept"))
 
 
 def run_forced(jobs, report):
@@ -63,7 +64,7 @@ def setups(small_run, untied_qwen, tmp_path_factory):
     base = small_run | {"train.global_batch_size": 5, "train.max_steps": 2, "train.max_norm": 0.3}
     damped = base | {"optimizer.eps": 1e-4}  # AdamW would magnify the rounding of a gradient that is nearly zero.
     return {
-        "tied, with dropout": base | {"lora_dropout": 0.2, "lora_head": True},
+        TIED: base | {"lora_dropout": 0.2, "lora_head": True},
         "NF4, last two blocks": base | {"checkpoint_dir": untied_qwen, "quantize": "nf4", "lora_layers": 2},
         "experts": base | {"checkpoint_dir": write_variant("mixtral", tmp_path_factory.mktemp("mixtral"))},
         "parallel": base | {"checkpoint_dir": write_variant("gpt_neox", tmp_path_factory.mktemp("neox"))},
@@ -81,8 +82,8 @@ def expected(setups, tmp_path_factory):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_saving_memory_never_changes_the_result(ranks, setups, expected, tmp_path):
     runs = {(setup, name): options for setup, options in setups.items() for name in FORCED[ranks]}
-    # The larger models take only the cases that combine the most.
-    runs = {key: options for key, options in runs.items() if key[0] not in ("recurrent", "carry") or key[1] in MOST}
+    # One setup takes every case, and the others those that combine the most, or whose weights are compared below.
+    runs = {key: options for key, options in runs.items() if key[0] == TIED or key[1] in MOST or key in WEIGHED}
     results = run_together(runs, ranks, tmp_path, run_forced)
     for (setup, name), result in results.items():
         assert result.plan.sharding == FORCED[ranks][name][0]

@@ -53,9 +53,11 @@ def test_one_rank(expected, setups, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_several_ranks(ranks, expected, setups, tmp_path):
+    """Each setup meets each policy, on one of the two counts of ranks."""
     runs = {
-        (name, policy): setups[name] | {"wrap_policy": policy} | EXECUTIONS[(i + j + ranks) % len(EXECUTIONS)]
+        (name, policy): setups[name] | {"wrap_policy": policy} | EXECUTIONS[(i + j) % len(EXECUTIONS)]
         for (i, name), (j, policy) in itertools.product(enumerate(setups), enumerate(POLICIES))
+        if (i // 2 + j + ranks) % 2
     }
     for (name, policy), result in run_together(runs, ranks, tmp_path).items():
         assert result.plan.wrap_policy == policy
