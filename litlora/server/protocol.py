@@ -21,6 +21,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "service_tier": ["auto", "default"],
     "store": [False],
 }
+_LABELS = ("user", "safety_identifier", "prompt_cache_key")  # They say who is asking, and change no answer.
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -129,10 +130,10 @@ def read_body(kind: type[_B], content: bytes) -> tuple[_B, dict[str, Any]]:
     if level:
         raise too_deep
     given = {name: value for name, value in sent.items() if value is not None and value not in _NEUTRAL.get(name, ())}
-    if unknown := next((name for name in given if name not in kind.model_fields), None):
+    if unknown := next((name for name in given if name not in (*kind.model_fields, *_LABELS)), None):
         raise APIError(400, f"This server does not implement {unknown!r:.100}.", "unsupported_parameter", unknown[:100])
     try:
-        body = kind.model_validate(given)
+        body = kind.model_validate({name: value for name, value in given.items() if name not in _LABELS})
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         place = ".".join(map(str, first["loc"][:1] if first["loc"][:1] in [("stop",), ("prompt",)] else first["loc"]))

@@ -112,6 +112,7 @@ def test_32_clients_at_once_get_what_they_would_alone(client, monkeypatch):
 
 def test_replies_follow_the_schema(client):
     asked = ASKED | {"n": 2, "temperature": 1, "seed": -3, "logprobs": True, "top_logprobs": 2, "presence_penalty": 0}
+    asked |= {"user": "a label"}
     whole = ChatCompletion.model_validate(post(client, asked).json())
     assert whole.usage.prompt_tokens == len("user\nHiassistant\n") + 3 and whole.usage.completion_tokens == 16
     assert [choice.finish_reason for choice in whole.choices] == ["length"] * 2
