@@ -36,6 +36,8 @@ PYTHIA_70M, PYTHIA_160M, GPT2 = "EleutherAI/pythia-70m", "EleutherAI/pythia-160m
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M"
 ADAMW_DEFAULTS = {"optimizer.name": "adamw", "optimizer.lr": 2e-4}
 TRL = ADAMW_DEFAULTS | {"train.lr_schedule": "linear", "train.lr_warmup_steps": 0}  # With an alpha of twice the rank
+_SHARED = {"accelerator": "cpu", "precision": "32-true", "compile": False, "data.response_marker": MARKER}
+_SHARED |= {"train.global_batch_size": BATCH_ROWS}
 # By name: the most characters in a row, which keeps the runs short, and how many rows are held out.
 DATA = {"e2e": (165, 64), "instructions": (250, 96), "gsm8k": (370, 48), "wikisql": (250, 64)}
 
@@ -179,8 +181,7 @@ class Runs:
 
 def _train(options: dict[str, Any]) -> Outcome:
     times: list[float] = []
-    fixed = {"accelerator": "cpu", "precision": "32-true", "compile": False, "data.response_marker": MARKER}
-    fixed |= {"train.global_batch_size": BATCH_ROWS, "eval.initial_validation": False, "eval.samples": 0}
+    fixed = _SHARED | {"eval.initial_validation": False, "eval.samples": 0}
     fixed |= {"eval.interval": options["train.max_steps"], "callbacks": [lambda _: times.append(time.process_time())]}
     with tempfile.TemporaryDirectory() as out_dir, contextlib.redirect_stdout(sys.stderr):
         try:
@@ -247,6 +248,22 @@ def overhead(parser: argparse.ArgumentParser) -> None:
                 trainer.optimizer.step(batch.trained_tokens, 1e-4)
                 update = time.process_time() - began - passes
         print(row(name, batch.tokens, f"{passes:.2f} s", f"{update:.3f} s", f"{update / passes:.1%}"))
+
+
+def sweep_cost(parser: argparse.ArgumentParser) -> None:
+    """The CPU time of a sweep of eight rates, beside that of one run with the same options."""
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=PYTHIA_70M)
+    parser.add_argument("--steps", type=int, default=40)
+    args = parser.parse_args()
+    options = split(args.folder, Case(args.model, "instructions", args.steps, None)) | _SHARED
+    options |= {"checkpoint_dir": args.model, "train.max_steps": args.steps}
+    print(header("Command", "CPU seconds", "Held-out loss"))
+    for command in (litlora.sweep, litlora.finetune_lora):
+        with tempfile.TemporaryDirectory() as out_dir, contextlib.redirect_stdout(sys.stderr):
+            began = time.process_time()
+            result = command(**options, out_dir=out_dir)
+        print(row(command.__name__, f"{time.process_time() - began:.0f}", f"{result.val_loss:.3f}"), flush=True)
 
 
 def main(parser: argparse.ArgumentParser) -> None:
