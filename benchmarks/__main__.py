@@ -23,6 +23,7 @@ BENCHMARKS = {
     "data": ("prepare_data:main", "Preparing data beside TRL"),
     "steps": ("steps:main", "Steps and CPU seconds to a held-out loss: the default optimizer beside AdamW"),
     "optimizer": ("steps:overhead", "What the optimizer adds to a step on a CPU"),
+    "sweep": ("steps:sweep_cost", "A sweep of eight rates beside one run"),
     "wikisql": ("wikisql:main", "Exact match before and after the first fine-tune, beside PEFT"),
 }
 
