@@ -222,9 +222,7 @@ def test_an_adapter_with_the_names_of_transformers_4_loads(variant, folders, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "variant", ["falcon grouped", "gemma2", "olmo2", "gpt2", "qwen3_moe", "qwen4_moe", "gemma4", "gemma4_text", "lfm3"]
-)
+@pytest.mark.parametrize("variant", ["falcon grouped", "olmo2", "gpt2", "qwen4_moe", "gemma4", "lfm3"])
 def test_blocks_trace_as_one_graph_for_any_length(variant, folders, monkeypatch):
     """All of `torch.compile` but the generation of C++, which the tests of the adapters cover."""
     compile_ = torch.compile

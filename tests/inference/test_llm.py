@@ -232,10 +232,10 @@ def test_a_graph_outlives_an_earlier_one(peft_adapters):
 
 @pytest.mark.gpu
 def test_per_layer_embeddings_are_the_first_to_leave_a_full_gpu(tmp_path):
-    folder = write_variant("gemma4", tmp_path)
-    llm = litlora.load(folder, accelerator="cuda", precision="32-true", memory_limit=0.01)
+    folder, one_gpu = write_variant("gemma4", tmp_path), {"accelerator": "cuda", "devices": 1, "precision": "32-true"}
+    llm = litlora.load(folder, **one_gpu, memory_limit=0.01)
     spare = (llm.device_map.cached_tokens - 255) * sum(block.cache_bytes_per_token for block in llm.model.blocks)
-    llm = litlora.load(folder, accelerator="cuda", precision="32-true", memory_limit=0.01 - spare / GIB)
+    llm = litlora.load(folder, **one_gpu, memory_limit=0.01 - spare / GIB)
     assert llm.model.layer_inputs.layer_embedding.weight.is_cpu and llm.model.head.weight.is_cuda
     assert {place.offload for place in llm.device_map.places.values()} == {None}
     few = {"prompts": [[5, 80, 13]], "limits": [3]}
