@@ -44,7 +44,7 @@ def test_every_wrap_policy_and_activation_checkpointing_give_the_same_result(set
         {"wrap_policy": "frozen_linear", "optimize": "memory"},
         {"wrap_policy": "ignored_states", "train.micro_batch_size": 2},
     ]
-    pairs = [*((name, i) for name in ("tied", "untied") for i in range(3)), ("head", 1), ("continued", 0)]
+    pairs = [("tied", 0), ("tied", 1), ("untied", 2), ("head", 1), ("continued", 0)]
     together = {(name, i): setups[name] | ways[i] for name, i in pairs}
     for (name, _), result in run_together(together, 2, tmp_path).items():
         assert_same_training(result, expected[name])

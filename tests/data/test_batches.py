@@ -74,7 +74,7 @@ def test_a_run_is_padded_to_few_shapes_at_little_cost(shared):
     """The shapes are chosen from the first 200 steps, and must also serve those that follow."""
     lengths = shared + np.random.default_rng(0).lognormal(np.log(135), 0.7, 16 * 400).clip(16, 1024).astype(int)
     examples, options = tiny.random_examples(lengths, shared=shared), FinetuneOptions("model", train=TrainOptions(16))
-    packing = Workload(options, examples, None, share_prefixes=True).padded_packing(3500, 1, 0.3, 1000)
+    packing = Workload(options, examples, None, share_prefixes=True).padded_packing(Packing(3500), 1, 0.3, 1000)
     cuts = [
         packing.assign_to_ranks(examples, global_batch.examples, 1)[0]
         for global_batch in global_batches(examples, options.train, 0)

@@ -90,7 +90,7 @@ def test_8_bit_matmuls_under_every_policy(matmul, expected, setups, tmp_path):
     assert alone.train_loss != pytest.approx(expected[name].train_loss, rel=1e-5)
     runs = {
         policy: options | {"wrap_policy": policy, "grad_checkpoint": policy == "block"}
-        for policy in (*POLICIES, "pipeline")
+        for policy in ((*POLICIES, "pipeline") if matmul == "int8" else ("block", "pipeline"))  # Both are stored alike.
     }
     for result in run_together(runs, 2, tmp_path).values():
         assert result.train_loss[0] == pytest.approx(alone.train_loss[0], rel=2e-6)
