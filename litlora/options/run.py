@@ -124,7 +124,7 @@ class OptimizerOptions:
     """The optimizer and its learning rate."""
 
     name: OptimizerName | None = None
-    """`spectral` trains adapters in fewer steps, at rates about 30 times AdamW's. Default: `spectral`, but `adamw` if
+    """`spectral` trains adapters in fewer steps, at far higher rates than AdamW's. Default: `spectral`, but `adamw` if
     `optimizer.lr` is a number, and for full fine-tuning."""
     lr: float | Literal["auto"] = "auto"
     """The peak learning rate. `auto` derives it from the frozen weights' scale, the LoRA rank and the run's length. For
