@@ -149,7 +149,7 @@ class Chat(Endpoint):
 
     def _log_probs(self, update: Update) -> Json | None:
         def entry(scored: _Scored) -> Json:
-            spelt = self._tokenizer.backend.id_to_token(scored.token)
+            spelt = self._tokenizer.backend.id_to_token(scored.token) or ""  # A head may have spare rows.
             return {"token": scored.text, "logprob": scored.log_prob, "bytes": list(_bytes_of(scored.text, spelt))}
 
         if not self.body.logprobs:
