@@ -71,6 +71,7 @@ def rounding_error_of_peft(folder, dtype, adapter_dir):
     return tiny.relative_error(*gradients[::-1])
 
 
+@pytest.mark.slow
 @every_family
 @pytest.mark.parametrize("precision", ["bf16-true", "16-mixed"])
 def test_16_bits_stay_near_float32(family, precision, folders, tmp_path):
@@ -187,6 +188,7 @@ def test_a_run_is_the_same_on_two_ranks_and_loads_as_it_does_in_peft(family, who
     assert_same_logits(loaded(together.adapter_dir), oracles.peft_model(folders[family], together.adapter_dir))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"),
     [

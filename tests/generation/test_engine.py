@@ -60,6 +60,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("litlora.generation.engine._USUAL_ANSWER", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [*DECODERS, "llama dynamic", "phi3 longrope", "falcon grouped"])
 def test_greedy_generation_equals_transformers(variant, tmp_path, small_chunks):
     model, _ = tiny.load_model(write_variant(variant, tmp_path))
