@@ -37,11 +37,10 @@ _MODULE_OPENING = '''"""Each command's options as `TypedDict`s, from which edito
 `python tutorials/write_options.py` writes this file from the dataclasses, since a type checker can't derive it.
 """
 
-import os
 from collections.abc import Iterable
 from typing import Any, Literal, TypedDict
 
-PathLike = str | os.PathLike[str]
+from litlora.options.parser import PathLike
 '''
 
 
