@@ -31,8 +31,11 @@ from benchmarks.stepping import first_batches, report, started, step
 from benchmarks.tables import add_write_option, header, publish, row
 from benchmarks.workloads import WORKLOADS, Workload, write_rows
 from litlora.checkpoint.folder import Checkpoint
+from litlora.data.batches import GlobalBatch
+from litlora.generation.engine import Request
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.fast_paths import Case, FastPaths
+from litlora.options.inference import SamplingOptions
 from litlora.planner.hardware import GIB
 from litlora.train.trainer import Trainer
 
@@ -164,7 +167,9 @@ def token_launches(bench: Bench) -> Found:
 
 
 def _samples(trainer: Trainer, tokens: int) -> None:
-    trainer.generate([_PROMPT] * trainer.inputs.options.eval.samples, tokens, (), report)
+    trainer.generate(
+        [Request(_PROMPT, SamplingOptions(max_new_tokens=tokens))] * trainer.inputs.options.eval.samples, report
+    )
 
 
 def sample_launches(bench: Bench) -> Found:
@@ -185,7 +190,7 @@ def peak(bench: Bench, size: str, workload: str, compile: bool = True) -> Found:
         _samples(trainer, 4)
         for global_batch in first_batches(trainer, _PEAK_STEPS):
             step(trainer, global_batch)
-        trainer.mean_loss(inputs.val, range(inputs.val.row_count))
+        trainer.evaluate(inputs.val, GlobalBatch.of(inputs.val, range(inputs.val.row_count)))
         gib, predicted = torch.cuda.max_memory_allocated() / GIB, trainer.plan.predicted_peak_gib
         reserved = torch.cuda.max_memory_reserved() / GIB
     return f"{gib:.2f} (predicted {predicted:.2f}, reserved {reserved:.2f})", gib < UNSLOTH_GIB[size][workload]

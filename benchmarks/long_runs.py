@@ -97,7 +97,9 @@ def _saving_row(model: str, lora_r: int) -> str:
     with prepared({"checkpoint_dir": model, "lora_r": lora_r, "compile": False}) as job:
         trainer = set_up(job, Ranks(job.devices), report)
         ranks, divergence, timings = trainer.ranks, DivergenceDetector(2, False), []
-        metrics = Metrics(ranks.fabric, _SAVES, None, [], Stopwatch(), divergence, job.name_rows, report)
+        metrics = Metrics(
+            ranks.fabric, trainer.objective, _SAVES, None, [], Stopwatch(), divergence, job.name_rows, report
+        )
         write_model = partial(write_model_files, trainer.model, job.checkpoint, job.tokenizer, job.options)
         checkpointer = Checkpointer(
             job.out_dir, job.options, job.identity, trainer.optimizer, write_model, ranks, metrics, report

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from litlora.commands.serve import serve
     from litlora.commands.sweep import sweep
     from litlora.commands.upload import upload
+    from litlora.objectives import Objective
     from litlora.train.callbacks import Event
 
 __version__ = "0.4.0"
@@ -32,6 +33,7 @@ __all__ = [
     "InputError",
     "Interrupted",
     "LitLoRAError",
+    "Objective",
     "OptionError",
     "TrainingError",
     "chat",
@@ -50,7 +52,7 @@ __all__ = [
     "sweep",
     "upload",
 ]
-_CLASSES = {"Event": "litlora.train.callbacks"}
+_CLASSES = {"Event": "litlora.train.callbacks", "Objective": "litlora.objectives"}
 
 
 def __getattr__(name: str) -> Any:

@@ -42,6 +42,10 @@ class Batch:
     targets: Tensor | None = None  # (N,), or NO_TARGET. Without targets the model returns logits
     key_index: Tensor | None = None  # (K,), the token behind each key, or T past the last. None: the keys are in order
     dropout_keys: Tensor | None = None  # (T,), random 31-bit integers. None: no dropout
+    # For an objective other than supervised training, which sees the targets as a `grid` of answers by tokens
+    places: Tensor | None = None  # (N,), of each in the flattened grid
+    columns: Tensor | None = None  # (N, columns), such as the reference model's log-probabilities
+    grid: tuple[int, int] = (0, 0)
     fixed_shape: bool = False  # Padded to one of a run's few shapes. A CUDA graph may then keep stale `segments`
     # Attention masks by shape. Every layer saves its mask for the backward pass, so the layers share one.
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)

@@ -1,5 +1,7 @@
 """The exceptions that litlora raises. Each message names the cause and the remedy."""
 
+import math
+
 
 class LitLoRAError(Exception):
     """Base of every error that litlora explains itself."""
@@ -34,3 +36,14 @@ class Interrupted(KeyboardInterrupt):
 
     def __str__(self) -> str:
         return self.message
+
+
+def require_range(name: str, value: float | None, lowest: float, below: float = math.inf) -> None:
+    if value is not None and not lowest <= value < below:
+        upper = "" if below == math.inf else f" and below {below}"
+        raise OptionError(f"{name} is {value}, but must be at least {lowest}{upper}.")
+
+
+def require_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise OptionError(f"{name} is {value}, but must be above 0.")

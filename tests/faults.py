@@ -16,12 +16,12 @@ def during_step(step, action, set_attribute=setattr, rank=None):
 
 
 def during_validation(number, action, set_attribute=setattr):
-    mean_loss, calls = Trainer.mean_loss, []
+    evaluate, calls = Trainer.evaluate, []
 
     def wrapped(self, *arguments):
         calls.append(None)
         if len(calls) == number:
             action()
-        return mean_loss(self, *arguments)
+        return evaluate(self, *arguments)
 
-    set_attribute(Trainer, "mean_loss", wrapped)
+    set_attribute(Trainer, "evaluate", wrapped)

@@ -9,11 +9,13 @@ from safetensors.torch import load_file
 from litlora.commands.finetune_lora import prepared_job
 from litlora.options.parser import parse_options
 from litlora.parallel.launch import launch
+from litlora.train.callbacks import UserFunctions
 from litlora.train.run import run
 
 
-def job_of(options, out_dir):
-    return prepared_job(parse_options(None, None, options | {"out_dir": out_dir})[0], None, lambda line: None)
+def job_of(options, out_dir, functions=None):
+    parsed = parse_options(None, None, options | {"out_dir": out_dir})
+    return prepared_job(*parsed, lambda line: None, functions=functions)
 
 
 def run_each(jobs, report):
@@ -21,14 +23,20 @@ def run_each(jobs, report):
 
 
 def run_together(named_options, ranks, out_dir, function=run_each):
+    """Those with rewards must all have the same ones, and the same rows."""
     with contextlib.ExitStack() as stack:
+        functions = UserFunctions()
         jobs = {
-            name: stack.enter_context(job_of({"eval.samples": 0} | options | {"devices": ranks}, out_dir / str(index)))
+            name: stack.enter_context(
+                job_of({"eval.samples": 0} | options | {"devices": ranks}, out_dir / str(index), functions)
+            )
             for index, (name, options) in enumerate(named_options.items())
         }
         if ranks == 1:
-            return function(jobs, lambda event: None)
-        return launch(function, jobs, ranks, next(iter(jobs.values())).devices.type, lambda event: None)
+            return function(jobs, functions.serving(lambda event: None))
+        return launch(
+            function, jobs, ranks, next(iter(jobs.values())).devices.type, functions.serving(lambda event: None)
+        )
 
 
 def adapter_of(result):

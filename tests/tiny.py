@@ -11,8 +11,10 @@ from litlora.batch import Batch, Piece
 from litlora.checkpoint.folder import Checkpoint
 from litlora.data.batches import Packing, Shape, shape_of
 from litlora.data.examples import Examples
+from litlora.generation.engine import Request
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.fast_paths import Case, FastPaths
+from litlora.options.inference import SamplingOptions
 from litlora.parallel.shards import assign, full_tensor, initialise_adapters, load_frozen
 
 CPU = torch.device("cpu")
@@ -163,6 +165,13 @@ def one_batch(examples, dropout_seed=None, padded=False, **packing):
 def prompt_batch(tokens):
     """One sequence, asking for the next token's logits."""
     return Batch.of_pieces([Piece(tokens, 0, len(tokens))])
+
+
+def generate(engine, prompts, max_new_tokens, stop_ids):
+    """The greedy tokens that follow each prompt, up to but without a stop token."""
+    options = SamplingOptions(max_new_tokens=max_new_tokens)
+    generations = [engine.add(Request(prompt, options, stop_ids)) for prompt in prompts]
+    return [[token for token in each.tokens if token not in stop_ids] for each in engine.run(generations)]
 
 
 def trained_values(model):

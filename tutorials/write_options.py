@@ -15,6 +15,7 @@ from litlora.options import foreign
 from litlora.options.commands import DoctorOptions
 from litlora.options.data import DataOptions
 from litlora.options.help import Option, declared_options, option_classes, takes_a_path
+from litlora.options.objective import ObjectiveOptions
 from litlora.options.parser import describe_values, positionals
 from litlora.options.run import FinetuneOptions
 
@@ -37,9 +38,10 @@ _MODULE_OPENING = '''"""Each command's options as `TypedDict`s, from which edito
 `python tutorials/write_options.py` writes this file from the dataclasses, since a type checker can't derive it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypedDict
 
+from litlora.options.objective import HasLoss
 from litlora.options.parser import PathLike
 '''
 
@@ -106,8 +108,14 @@ def module() -> str:
     def add_option(name: str, kind: Any) -> str:
         if not dataclasses.is_dataclass(kind):
             spelt = _spelt(kind, "PathLike" if takes_a_path(name) else "str")
+            if name == "rewards":
+                return "Iterable[str | Callable[..., Any]] | None"
             return spelt.replace("list[PathLike]", "Iterable[Any]") if name in ("path", "val_path") else spelt
-        return add(kind) + " | PathLike | Iterable[Any]" * (kind is DataOptions)
+        return (
+            add(kind)
+            + " | PathLike | Iterable[Any]" * (kind is DataOptions)
+            + " | str | HasLoss" * (kind is ObjectiveOptions)
+        )
 
     for owner in owners:
         add(owner)

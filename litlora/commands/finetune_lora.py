@@ -19,6 +19,7 @@ from litlora.data.prepare import TemplateState
 from litlora.data.readers import write_rows
 from litlora.data.sources import is_local
 from litlora.errors import InputError, OptionError
+from litlora.objectives import objective_of
 from litlora.options.data import DataOptions, rows_by_option
 from litlora.options.keywords import FinetuneKeywords
 from litlora.options.parser import PathLike
@@ -39,7 +40,9 @@ from litlora.train.auto_rate import with_chosen_optimizer
 from litlora.train.callbacks import Callback, Metric, UserFunctionFailed, UserFunctions
 from litlora.train.job import Job, save_examples
 from litlora.train.loggers import require_logger
+from litlora.train.metrics import OF_A_STEP, OF_A_VALIDATION
 from litlora.train.result import Result
+from litlora.train.rewards import Rewards
 from litlora.train.run import run_job
 
 
@@ -101,8 +104,11 @@ def prepared_job(
             options = replace(options, initial_adapter=str(choice.folder))
             if choice.note and devices.is_rank_zero:
                 report(choice.note)
+    _require_objective(options, functions)
     inputs = read_inputs(options, rows, devices, outside)
-    data, notes = inputs.data, list(inputs.data.notes)
+    options, data, notes = inputs.options, inputs.data, list(inputs.data.notes)
+    if functions.rewards and data.stats[0].kind == "prompts":
+        functions.rewards.set_data(data.stats[0], data.stats[-1])
     _require_validation(options, data.val)
     if functions.metrics:
         _require_answers(data.val)
@@ -162,6 +168,21 @@ def _with_claimed_folder(job: Job, claim: Claim, rows: object | None, prompts: N
     except OSError as error:
         raise OptionError(f"Can't write to {claim.folder}: {error.strerror}. Choose another out_dir.") from None
     return replace(job, options=options, out_dir=claim.folder, state=claim.state)
+
+
+def _require_objective(options: FinetuneOptions, functions: UserFunctions) -> None:
+    """Try the objective, which may be the user's own, and load its rewards."""
+    objective = objective_of(options)
+    try:
+        names = objective.metric_names
+    except Exception as error:
+        raise OptionError(f"The objective's loss failed on a trial batch: {type(error).__name__}: {error}.") from error
+    if taken := [name for name in names if name in (*OF_A_STEP, *OF_A_VALIDATION)]:
+        raise OptionError(f"The objective has a metric named {taken[0]}, as the run's log has already. Rename it.")
+    if objective.data == "prompts":
+        if functions.metrics:
+            raise OptionError("metrics need answers in the data. Give them as rewards, with a weight of 0.")
+        functions.rewards = functions.rewards or Rewards(options.objective)
 
 
 def _require_validation(options: FinetuneOptions, val: Examples | None) -> None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import heapq
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from huggingface_hub.utils import disable_progress_bars
@@ -15,6 +17,9 @@ from litlora.checkpoint.side_files import CARRIED_FILES
 from litlora.checkpoint.storage import require_one_format
 from litlora.data.prepare import PreparedData, ReadEmbedding, TemplateState, prepare
 from litlora.errors import CheckpointError, OptionError
+from litlora.generation.engine import answer_limit
+from litlora.objectives import objective_of, settings_of
+from litlora.options.objective import USUAL_GENERATIONS, USUAL_NEW_TOKENS, ObjectiveOptions
 from litlora.options.recipes import read_recipe
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.devices import Devices
@@ -22,10 +27,12 @@ from litlora.planner.hardware import Hardware, native_precision
 from litlora.planner.inputs import PlanInputs
 from litlora.runs.folder import RECIPE_FILE
 from litlora.runs.outside import prepare_as_begun
+from litlora.train.rewards import with_absolute_files
 
 
 @dataclass(frozen=True)
 class Inputs:
+    options: FinetuneOptions  # With the objective's defaults filled in
     checkpoint: Checkpoint
     data: PreparedData
     weights: Callable[[], WeightedCheckpoint]  # Downloads and checks them, the first time that it is called
@@ -43,11 +50,12 @@ def read_inputs(
     read_embedding = None if options.method == "full" else lambda ids: weights().embedding_rows(ids)
     read = functools.partial(read_data, options, checkpoint, rows, read_embedding)
     data = read(outside) if outside else prepare_as_begun(options, read, weights)
+    options = with_objective_defaults(options, data)
     if devices is not None:
         _require_memory(PlanInputs(options, checkpoint, data.train, data.val), devices)
     if switched_off := checkpoint.config.switched_off:
         data.notes.append(f"The model's own {', '.join(switched_off)} will be off, as when it generates.")
-    return Inputs(checkpoint, data, weights)
+    return Inputs(options, checkpoint, data, weights)
 
 
 def _starting_weights(options: FinetuneOptions, checkpoint: Checkpoint) -> WeightedCheckpoint:
@@ -87,6 +95,7 @@ def read_data(
     read_embedding: ReadEmbedding | None = None,
     outside: TemplateState | None = None,
 ) -> PreparedData:
+    objective = objective_of(options)
     data = prepare(
         options.data,
         training_tokenizer(options, checkpoint),
@@ -96,11 +105,32 @@ def read_data(
         access_token=options.access_token,
         read_embedding=read_embedding,
         outside=outside,
-        known_labels=_initial_labels(options) if options.data.labels is None else (),
+        known_labels=_initial_labels(options) if options.data.labels is None and objective.data == "answers" else (),
+        kind=objective.data,
     )
-    highest = max(int(split.tokens.max()) for split in (data.train, data.val) if split is not None)
-    checkpoint.require_token(highest, data.tokenizer.trained)
+    splits = [split for split in (data.train, data.val) if split is not None]
+    checkpoint.require_token(max(int(split.tokens.max()) for split in splits), data.tokenizer.trained)
+    for split in splits if objective.scores_prompts else ():
+        split.score_prompts()
     return data
+
+
+def with_objective_defaults(options: FinetuneOptions, data: PreparedData) -> FinetuneOptions:
+    """So that a saved recipe gives the same run in any release."""
+    settings, objective = options.objective, objective_of(options)
+    values: dict[str, Any] = settings_of(objective)
+    if objective.data == "prompts":
+        values["num_generations"] = settings.num_generations or USUAL_GENERATIONS
+        values["max_new_tokens"] = settings.max_new_tokens or _new_tokens(settings, data)
+        values["rewards"] = settings.rewards and with_absolute_files(settings.rewards)
+    return replace(options, objective=settings.changed(**values))
+
+
+def _new_tokens(settings: ObjectiveOptions, data: PreparedData) -> int:
+    """A short expected answer is often only the result, which the model should have room to work out."""
+    longest = heapq.nlargest(8, (row.expected for row in data.stats[0].for_rewards.values()), key=len)
+    limit = answer_limit(max(len(data.tokenizer.encode(text)) for text in longest))
+    return limit if settings.rewards == ["exact_match"] else max(limit, USUAL_NEW_TOKENS)
 
 
 def _initial_labels(options: FinetuneOptions) -> list[str]:

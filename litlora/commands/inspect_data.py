@@ -58,14 +58,15 @@ def inspect_data(
 
 def _print_examples(data: PreparedData, console: Console) -> None:
     console.print("\nTrained tokens are green and between [[ and ]].")
-    for example in islice(in_file_order(training_file_splits(data)), SHOWN_EXAMPLES):
+    kind = data.stats[0].kind
+    for example in islice(in_file_order(training_file_splits(data)), SHOWN_EXAMPLES + (kind in ("pairs", "labelled"))):
         shown = Text()
         for text, is_trained in example.pieces(data.tokenizer):
             if (hidden := len(text) - SHOWN_CHARACTERS) > 100:
                 half = SHOWN_CHARACTERS // 2
                 text = f"{text[:half]} ... ({hidden:,} more characters) ... {text[-half:]}"
             shown.append(printable(f"[[{text}]]" if is_trained else text), "green" if is_trained else None)
-        console.print(f"\nRow {example.row}", style="bold")
+        console.print(", ".join(filter(None, [f"\nRow {example.row}", example.verdict(kind)])), style="bold")
         console.print(shown)
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from typing_extensions import Unpack
 
 from litlora.adapters.inherit import parse_run_options
-from litlora.commands.inputs import open_model, read_data
+from litlora.commands.inputs import open_model, read_data, with_objective_defaults
 from litlora.errors import OptionError
 from litlora.model.fast_paths import Case, FastPaths
 from litlora.model.gpt import GPT
@@ -80,7 +80,7 @@ def _plan_inputs(options: FinetuneOptions, rows: object | None) -> tuple[PlanInp
     if has_data and (checkpoint.source.folder / "tokenizer.json").exists():
         data = read_data(options, checkpoint, rows)
         note = f"The data has {data.train.row_count:,} rows to train on, of up to {data.train.lengths.max():,} tokens."
-        return PlanInputs(options, checkpoint, data.train, data.val), note
+        return PlanInputs(with_objective_defaults(options, data), checkpoint, data.train, data.val), note
     length = options.train.max_seq_length or min(_ASSUMED_TOKENS, checkpoint.config.context)
     lacking = "The model has no tokenizer.json" if has_data else "No data was given"
     note = f"{lacking}, so this is for examples of {length:,} tokens (--train.max_seq_length)."

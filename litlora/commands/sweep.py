@@ -23,6 +23,7 @@ from litlora.runs.folder import SWEEP_REPORT_FILE
 from litlora.runs.foreign import publish_beside
 from litlora.runs.sweep import Trial, read_trials
 from litlora.train.auto_rate import with_chosen_optimizer
+from litlora.train.callbacks import UserFunctions
 from litlora.train.job import Job
 from litlora.train.result import Result
 from litlora.train.run import run_job
@@ -60,8 +61,9 @@ def sweep(
     checked = [flat_settings(trial) for trial in trials]  # Here 1e-3 and "0.001" have become the same.
     grid = {name: list({json.dumps(one[name]): one[name] for one in checked}.values()) for name in grid}
     settings = SweepOptions(**vars(first), grid=grid)
-    with contextlib.closing(Console()) as console, prepared_job(settings, rows, console) as job:
-        result = run_job(job, console, functools.partial(run_trials, _candidates(job, trials)))
+    functions = UserFunctions()
+    with contextlib.closing(Console()) as console, prepared_job(settings, rows, console, functions=functions) as job:
+        result = run_job(job, functions.serving(console), functools.partial(run_trials, _candidates(job, trials)))
         done = read_trials(result.out_dir) if job.devices.is_rank_zero else []
         if done:
             page = result.out_dir / SWEEP_REPORT_FILE

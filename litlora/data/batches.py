@@ -6,10 +6,10 @@ A global batch depends only on the data, the seed and the batch size, so ranks a
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,10 @@ _ALIGNMENT = 64  # Half a matmul's tile
 _MIN_SHARED_TOKENS, _MIN_SHARED_PART = 8, 1 / 16
 _SHARED_TOKEN_COST = 1 / 8  # In memory, against a computed token: only its keys and values are held again.
 
+Columns = Mapping[str, Mapping[int, float | NDArray]]  # By name and example: one value, or one for each target
+# Where a row's examples stay together: a pair for its loss, and a prompt's samples to compute that prompt once
+RowsShare = Literal["nothing", "rank", "micro-batch"]
+
 
 @dataclass(frozen=True)
 class GlobalBatch:
@@ -36,6 +40,24 @@ class GlobalBatch:
     examples: list[int]
     tokens: int
     trained_tokens: int
+    columns: Columns = field(default_factory=dict)  # What the objective reads beside the tokens
+    # If `examples` are prompts: the answers that are trained on, and how many were sampled, with those that are not
+    samples: Examples | None = None
+    sample_count: int = 0
+    figures: Mapping[str, float] = field(default_factory=dict)  # Such as the samples' mean reward
+
+    @classmethod
+    def of(cls, examples: Examples, chosen: Sequence[int], step: int = 0, epoch: int = 0) -> "GlobalBatch":
+        masks = [examples.trained[examples.span(example)] for example in chosen]
+        return cls(step, epoch, list(chosen), sum(map(len, masks)), sum(int(mask.sum()) for mask in masks))
+
+    @property
+    def answer_count(self) -> int:
+        return self.sample_count or len(self.examples)
+
+    def to_train(self, examples: Examples) -> tuple[Examples, Sequence[int]]:
+        """What runs through the model, given the data that this batch was drawn from."""
+        return (examples, self.examples) if self.samples is None else (self.samples, range(len(self.samples.lengths)))
 
 
 def count_steps(examples: Examples, train: TrainOptions) -> int:
@@ -61,9 +83,7 @@ def global_batches(examples: Examples, train: TrainOptions, seed: int) -> Iterat
         for first in range(0, len(order), size):
             if (step := next(steps, None)) is None:
                 return
-            chosen = examples.of_rows(order[first : first + size])
-            masks = [examples.trained[examples.span(example)] for example in chosen]
-            yield GlobalBatch(step, epoch, chosen, sum(map(len, masks)), sum(int(mask.sum()) for mask in masks))
+            yield GlobalBatch.of(examples, examples.of_rows(order[first : first + size]), step, epoch)
 
 
 def _rows_of_epoch(examples: Examples, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -158,6 +178,18 @@ def memory_cost(tokens: int, shared: int) -> int:
     return tokens + math.ceil(shared * _SHARED_TOKEN_COST)
 
 
+def cost_of(entries: Entries) -> int:
+    return sum(entry.cost for entry in entries)
+
+
+def largest_pair(examples: Examples, share_prefixes: bool) -> int:
+    """At least the `cost_of` any row's two examples."""
+    lengths = examples.lengths.reshape(-1, 2)
+    shared = (examples.answer_starts.reshape(-1, 2).min(1) - 1) * share_prefixes  # The answers may go on alike.
+    shared *= shared >= np.maximum(_MIN_SHARED_TOKENS, _MIN_SHARED_PART * lengths[:, 1])
+    return math.ceil((lengths.sum(1) - (1 - _SHARED_TOKEN_COST) * shared).max())
+
+
 def shape_of(entries: Entries) -> Shape:
     return functools.reduce(Shape.joined, (entry.shape for entry in entries), Shape())
 
@@ -170,37 +202,53 @@ class Packing:
     max_examples: int | None = None
     share_prefixes: bool = True
     shapes: tuple[Shape, ...] = ()  # Ascending. A micro-batch is padded to the first that fits; the last is its limit
+    rows_share: RowsShare = "nothing"
+
+    def units(self, examples: Examples, chosen: Sequence[int]) -> list[list[int]]:
+        """The examples that go to one rank."""
+        if self.rows_share == "nothing":
+            return [[example] for example in chosen]
+        units: list[list[int]] = []
+        rows = examples.rows_of(chosen)
+        for index, example in enumerate(chosen):
+            if not index or rows[index] != rows[index - 1] or example <= chosen[index - 1]:  # A row may come twice.
+                units.append([])
+            units[-1].append(example)
+        return units
 
     def assign_to_ranks(self, examples: Examples, chosen: Sequence[int], ranks: int) -> list[list[Entries]]:
         """Each rank's micro-batches, balanced by tokens. All get the same number, some of them empty if need be."""
         inputs = {example: _inputs(examples, example) for example in chosen}
-        by_rank: list[list[int]] = [[] for _ in range(ranks)]
+        by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
         loads = [0] * ranks
-        for example in sorted(chosen, key=lambda example: -len(inputs[example])):
+        sized = [(sum(len(inputs[example]) for example in unit), unit) for unit in self.units(examples, chosen)]
+        for size, unit in sorted(sized, key=lambda each: -each[0]):
             lightest = loads.index(min(loads))
-            by_rank[lightest].append(example)
-            loads[lightest] += len(inputs[example])
+            by_rank[lightest] += [[example] for example in unit] if self.rows_share == "rank" else [unit]
+            loads[lightest] += size
         split = [self._split(examples, own, inputs) for own in by_rank]
         count = max(map(len, split))
         return [micro_batches + [[] for _ in range(count - len(micro_batches))] for micro_batches in split]
 
-    def _split(self, examples: Examples, own: list[int], inputs: dict[int, NDArray[np.int32]]) -> list[Entries]:
-        """One rank's examples as micro-batches. Sorting puts those with a common prefix next to each other."""
+    def _split(self, examples: Examples, own: list[list[int]], inputs: dict[int, NDArray[np.int32]]) -> list[Entries]:
+        """One rank's examples or pairs as micro-batches. Sorting puts those with a common prefix next to each other."""
         batches: list[Entries] = []
-        used, shape = 0, Shape()
-        for example in sorted(own, key=lambda example: inputs[example].tobytes()):  # A weighted row may come twice.
-            shared = _shared_length(batches[-1][-1].inputs, inputs[example]) if batches and self.share_prefixes else 0
-            entry = Entry(example, inputs[example], shared, int(examples.trained[examples.span(example)].sum()))
+        used, shape, last = 0, Shape(), np.empty(0, np.int32)
+        for unit in sorted(own, key=lambda unit: inputs[unit[0]].tobytes()):
+            entries = []
+            for example in unit:
+                shared = _shared_length(last, inputs[example]) if self.share_prefixes else 0
+                entries.append(Entry(example, last := inputs[example], shared, examples.target_count(example)))
             if (
                 not batches
-                or used + entry.cost > self.max_tokens
-                or len(batches[-1]) == self.max_examples
-                or (self.shapes and not self.shapes[-1].holds(shape.joined(entry.shape)))
+                or used + cost_of(entries) > self.max_tokens
+                or len(batches[-1]) // len(unit) == self.max_examples
+                or (self.shapes and not self.shapes[-1].holds(shape.joined(shape_of(entries))))
             ):
                 batches.append([])
-                entry, used, shape = replace(entry, shared=0), 0, Shape()
-            batches[-1].append(entry)
-            used, shape = used + entry.cost, shape.joined(entry.shape)
+                entries[0], used, shape = replace(entries[0], shared=0), 0, Shape()
+            batches[-1] += entries
+            used, shape = used + cost_of(entries), shape.joined(shape_of(entries)) if self.shapes else shape
         return batches
 
     def pack(self, examples: Examples, entries: Entries, dropout_seed: Sequence[int] | None = None) -> Batch:

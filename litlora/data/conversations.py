@@ -203,7 +203,7 @@ def _pair_turns(
 ) -> list[Any]:
     """Either side may itself be a list of turns, as in TRL's conversational and preference files."""
     assert schema.response is not None
-    parts = [_listed(fields[name]) for name in schema.prompt if not is_empty(fields.get(name))]
+    parts = [listed_turns(fields[name]) for name in schema.prompt if not is_empty(fields.get(name))]
     answer = _answer_turns(fields.get(schema.response), extras.get("reasoning"), unread)
     turns = read_messages(parts[0], unread) if len(parts) == 1 and is_turn_list(parts[0]) else []
     if _repeats(answer, turns):
@@ -232,7 +232,7 @@ def _repeats(answer: list[Message], prompt: list[Message]) -> bool:
     return not prompt or any(message["content"] == prompt[-1]["content"] for message in answer)
 
 
-def _listed(value: Any) -> Any:
+def listed_turns(value: Any) -> Any:
     """A table's cell holds its turns as text."""
     if isinstance(value, str) and _TURNS_IN_A_CELL.match(value):
         turns = parse_if_json(value)
@@ -244,7 +244,7 @@ def _answer_turns(response: Any, reasoning: Any, unread: Unread) -> list[Message
     turn = {"role": "assistant", "content": response}
     if reasoning is not None and as_flag(reasoning) is None:  # A flag only says whether the model was thinking.
         turn["reasoning"] = reasoning
-    if is_turn_list(response := _listed(response)):
+    if is_turn_list(response := listed_turns(response)):
         return read_messages(response, unread)
     if not isinstance(response, str) and is_parts(response):  # Which may hold calls and masks too
         return read_messages([turn | {"content": response if isinstance(response, list) else [response]}], unread)

@@ -4,23 +4,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from litlora.chat_format.dialects import simplified
 from litlora.chat_format.json_text import JsonText, as_text
 from litlora.chat_format.template import TemplateRefusal
 from litlora.data.conversations import Conversation, Document, NothingToTrain, read_content
-from litlora.data.examples import TracedExamples
+from litlora.data.examples import DataKind, TracedExamples
 from litlora.data.labels import label_key, plain_label, usual_spellings
-from litlora.data.masks import refuse_unread_masks
+from litlora.data.masks import UNDESIRABLE, refuse_unread_masks
+from litlora.data.objective_rows import ObjectiveRows, RowContent, has_rejected_answer
 from litlora.data.readers import IN_MEMORY, progress_bar, read_file, read_python_rows, records_of
 from litlora.data.render import Rendered, Renderer
 from litlora.data.row_schema import RowSchemas, normalise_row
 from litlora.data.rows import Row, SchemaTest
 from litlora.data.schema import LABELS, Recognizer, RowSchema
-from litlora.data.stats import UNDESIRABLE, DataStats, count_of, first_rows
+from litlora.data.stats import DataStats, count_of, first_rows
 from litlora.data.tokenize import tokenize
 from litlora.errors import DataError
 from litlora.options.data import DataOptions
@@ -29,6 +30,13 @@ _LOOK_AHEAD_ROWS = 20
 _LABEL_ROWS_PAST_LIMIT = 10_000  # With a limit, a label column is judged by this many more rows.
 _RESPELT = "the label differs from the usual one in case, spaces, a full stop or Unicode form, and is taken as that"
 _MAX_REMARKS = 30  # Every row could have a key of its own.
+
+
+class _Normalised(NamedTuple):
+    place: str
+    fields: dict[str, Any]
+    file: int
+    given: dict[str, Any]  # The fields as the file has them
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Dataset:
     limit: int | None = None  # Reading stops after this many rows that are not skipped.
     labels: Sequence[str] = ()  # Known from elsewhere. A row's label takes its spelling from these
     path_ends: Sequence[int] = ()  # For each of `data.path`, how many of the files it and those before it gave
+    kind: DataKind = "answers"
 
     @classmethod
     def of_files(cls, files: list[Path], options: DataOptions, name: str | None = None) -> "Dataset":
@@ -61,18 +70,30 @@ class Dataset:
         return cls("memory" if name == IN_MEMORY else name.lower(), read_rows, options)
 
     def is_single_turn(self) -> bool:
-        contents = self._contents(DataStats(self.name))
-        return all(isinstance(content, Document) or content.is_single_turn for _, content in contents)
+        contents = (content for _, row in self._contents(DataStats(self.name)) for content in row.contents)
+        return all(isinstance(content, Document) or content.is_single_turn for content in contents)
 
     def tokenize(self, renderer: Renderer) -> tuple[TracedExamples, DataStats]:
-        stats = DataStats(self.name)
+        stats = DataStats(self.name, kind=self.kind)
         examples = tokenize(self._render(renderer, stats), renderer.tokenizer, renderer.max_length, stats)
         _check_lost_rows(stats)
         return examples, stats
 
-    def _contents(self, stats: DataStats) -> Iterator[tuple[Row, Conversation | Document]]:
-        recognizer = Recognizer(self.options)
-        rows = map(self._normalise_row, self.read_rows(recognizer.is_schema))
+    def _contents(self, stats: DataStats) -> Iterator[tuple[_Normalised, RowContent]]:
+        recognizer, for_objective = Recognizer(self.options), ObjectiveRows(self.kind, self.options)
+        stats.fields_read = for_objective.fields_read
+
+        def is_schema(columns: tuple[str, ...]) -> bool:
+            may_lack = self.options.response_field or "response"
+            return recognizer.is_schema(columns) or (
+                self.kind == "prompts" and recognizer.is_schema((*columns, may_lack))
+            )
+
+        def read(fields: dict[str, Any]) -> Conversation | Document:
+            fields = normalise_row(fields, self.options)
+            return read_content(fields, schemas.of(fields), self.options)
+
+        rows = (self._normalise_row(row, for_objective) for row in self.read_rows(is_schema))
         first = list(islice(rows, _LOOK_AHEAD_ROWS))
         schemas = RowSchemas(recognizer, [row.fields for row in first], lambda: self._reread(recognizer))
         for row in _announcing_files(chain(first, rows), schemas):
@@ -82,15 +103,17 @@ class Dataset:
                 schema = schemas.of(row.fields)
                 stats.schemas[schema] += 1
                 if len(stats.columns) < 30:
-                    stats.columns |= dict.fromkeys(row.fields)
+                    stats.columns |= dict.fromkeys(row.fields if self.kind == "answers" else row.given)
+                    stats.has_pairs |= has_rejected_answer(tuple(row.given))
                 fields = self._with_usual_label(row.fields, schema, stats) if schema.is_labelled else row.fields
                 content = read_content(fields, schema, self.options)
-                _count_answer(content, schema, stats)
+                if self.kind == "answers":
+                    _count_answer(content, schema, stats)
                 _require_label(content, self.options.labels)
                 if isinstance(content, Conversation) and len(row.fields) > 1:
                     _refuse_unread_masks(row.fields, schema, content)
                     stats.mask_fields.update(content.mask_fields)
-                yield row, content
+                yield row, for_objective.complete(row.given, content, read)
             except NothingToTrain as reason:
                 stats.skipped[str(reason)].append(stats.rows)
             except DataError as error:
@@ -126,20 +149,23 @@ class Dataset:
     @cached_property
     def _first_answers(self) -> list[str]:
         """These show whether the file ends its answers with a stop token as a rule."""
-        contents = (content for _, content in islice(self._contents(DataStats(self.name)), _LOOK_AHEAD_ROWS))
+        contents = (row.contents[0] for _, row in islice(self._contents(DataStats(self.name)), _LOOK_AHEAD_ROWS))
         return [each.messages[each.answers[-1]]["content"] for each in contents if isinstance(each, Conversation)]
 
-    def _normalise_row(self, row: Row) -> Row:
+    def _normalise_row(self, row: Row, for_objective: ObjectiveRows) -> _Normalised:
         try:
-            fields = normalise_row(row.fields, self.options)
+            fields = normalise_row(for_objective.first(row.fields), self.options)
         except DataError as error:
             raise DataError(f"{row.place}: {error}") from None
-        return row if fields is row.fields else row._replace(fields=fields)
+        return _Normalised(row.place, fields, row.file, row.fields)
 
     def _render(self, renderer: Renderer, stats: DataStats) -> Iterator[tuple[int, Rendered]]:
-        for row, content in self._contents(stats):
+        for row, (contents, values, for_rewards) in self._contents(stats):
             try:
-                rendered = renderer.render(content, lambda: self._first_answers)
+                sides = [
+                    renderer.render(content, lambda: self._first_answers, value, only_prompt=for_rewards is not None)
+                    for content, value in zip_longest(contents, values)
+                ]
             except TemplateRefusal as refusal:
                 if self.options.skip_refused_rows:
                     stats.skipped[f"the chat template {refusal}"].append(stats.rows)
@@ -147,16 +173,18 @@ class Dataset:
                     stats.refused[str(refusal)].append(stats.rows)
                     stats.first_refused = stats.first_refused or row.place
                 continue
-            for remark in chain(_remarks(content), rendered.remarks):
+            for remark in dict.fromkeys(chain(*map(_remarks, contents), *(side.remarks for side in sides))):
                 if remark in stats.remarks or len(stats.remarks) < _MAX_REMARKS:
                     stats.remarks[remark].append(stats.rows)
-            if isinstance(content, Document):
-                stats.earlier_answers += content.earlier_answers
+            if isinstance(contents[0], Document):
+                stats.earlier_answers += contents[0].earlier_answers
+            if for_rewards is not None:
+                stats.for_rewards[stats.rows] = for_rewards
             if not stats.refused:  # After a refusal, the rest is read only to count them.
-                yield stats.rows, rendered
+                yield from ((stats.rows, side) for side in sides)
 
 
-def _announcing_files(rows: Iterable[Row], schemas: RowSchemas) -> Iterator[Row]:
+def _announcing_files(rows: Iterable[_Normalised], schemas: RowSchemas) -> Iterator[_Normalised]:
     for _, of_file in groupby(rows, key=lambda row: row.file):
         first = list(islice(of_file, _LOOK_AHEAD_ROWS))
         schemas.start_file([row.fields for row in first])

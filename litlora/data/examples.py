@@ -1,15 +1,17 @@
 """Tokenised data in flat arrays, which every rank maps from one copy on disk, and its validation split."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+# What is read from a row: answers to learn, a chosen and a rejected one, good and bad ones, or only a prompt
+DataKind = Literal["answers", "pairs", "labelled", "prompts"]
 _OPENING_TOKENS = 48  # The prompt of an example that has no answer
 Ranges = list[tuple[int, int]]  # The trained tokens of an example, each range from its start up to its end.
 _DEFAULT_FRACTION = 0.05
@@ -26,7 +28,8 @@ class Example(NamedTuple):
 class Examples:
     """An example is one token sequence. A row of the user's file gives one example, or several if it was split.
 
-    Every row has at least one example, and every example at least one trained token.
+    Every row has at least one example, and every example at least one trained token. A pair is one row, with its chosen
+    answer first. After a prompt that is to be sampled for, a stop token stands in for the answer.
     """
 
     tokens: NDArray[np.int32]  # All examples end to end.
@@ -36,13 +39,16 @@ class Examples:
     answer_starts: NDArray[np.int64]  # Per example: where its first answer starts. 1 for plain text.
     # Under `data.weights`, for each file in turn: its number of rows, and how many an epoch takes from it.
     mix: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    # Per example, unless they are all answers to learn: 0 for one to avoid, and 1 for one to prefer. For a prompt, a
+    # digest of the fields that the rewards read.
+    values: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
 
     @classmethod
-    def blank(cls, count: int, length: int) -> "Examples":
+    def blank(cls, count: int, length: int, per_row: int = 1) -> "Examples":
         """Placeholders to plan with, which take no memory."""
-        rows, total = np.arange(count + 1), count * length
+        bounds, total = np.arange(count * per_row + 1), count * per_row * length
         tokens, trained = np.broadcast_to(np.int32(0), total), np.broadcast_to(True, total)
-        return cls(tokens, trained, rows * length, rows, np.ones(count, np.int64))
+        return cls(tokens, trained, bounds * length, bounds[::per_row], np.ones(count * per_row, np.int64))
 
     @property
     def row_count(self) -> int:
@@ -66,6 +72,20 @@ class Examples:
 
     def span(self, example: int) -> slice:
         return slice(self.example_bounds[example], self.example_bounds[example + 1])
+
+    def target_count(self, example: int) -> int:
+        return int(np.count_nonzero(self.trained[self.span(example)]))
+
+    def is_rejected(self, example: int) -> bool:
+        return bool(len(self.values)) and not self.values[example]
+
+    def score_prompts(self) -> None:
+        """Make the prompts of the chosen answers targets too."""
+        for example in np.flatnonzero(self.values).tolist():
+            self.trained[self.span(example)][1 : self.answer_starts[example]] = True
+
+    def rows_of(self, examples: Sequence[int]) -> NDArray[np.int64]:
+        return np.searchsorted(self.row_bounds, examples, side="right") - 1
 
     def prompt(self, example: int) -> list[int]:
         """The tokens that a sample answer continues."""
@@ -112,7 +132,8 @@ class TracedExamples:
             tokens[filled : filled + end - start] = source.tokens[start:end]
             trained[filled : filled + end - start] = source.trained[start:end]
             filled += end - start
-        examples = Examples(tokens, trained, example_bounds, _bounds(counts[rows]), source.answer_starts[kept])
+        starts, values = source.answer_starts[kept], source.values[kept[: len(source.values)]]
+        examples = Examples(tokens, trained, example_bounds, _bounds(counts[rows]), starts, values=values)
         return TracedExamples(examples, self.row_numbers[rows], self.prompts[rows])
 
 
@@ -123,8 +144,10 @@ class ExampleStore:
         self._tokens, self._trained = array("i"), bytearray()
         self._example_bounds, self._row_bounds = array("q", [0]), array("q", [0])
         self._row_numbers, self._prompts, self._answer_starts = array("q"), array("q"), array("q")
+        self._values = array("q")
 
-    def add_row(self, number: int, prompt: int, examples: Sequence[Example]) -> None:
+    def add_row(self, number: int, prompt: int, examples: Sequence[Example], values: Sequence[int] = ()) -> None:
+        self._values.extend(values)
         for ids, ranges, answer_start in examples:
             mask = bytearray(len(ids))
             for start, end in ranges:
@@ -144,8 +167,20 @@ class ExampleStore:
             np.asarray(self._example_bounds),
             np.asarray(self._row_bounds),
             np.asarray(self._answer_starts),
+            values=np.asarray(self._values),
         )
         return TracedExamples(examples, np.asarray(self._row_numbers), np.asarray(self._prompts))
+
+
+def examples_of(rows: Iterable[Sequence[Example]]) -> Examples:
+    store = ExampleStore()
+    for examples in rows:
+        store.add_row(0, 0, examples)
+    return store.finish().examples
+
+
+def answered(prompt: Sequence[int], answer: Sequence[int]) -> Example:
+    return Example([*prompt, *answer], [(len(prompt), len(prompt) + len(answer))], len(prompt))
 
 
 def hold_out(prompts: NDArray[np.int64], fraction: float | None, seed: int) -> NDArray[np.bool_]:

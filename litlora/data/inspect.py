@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.data.examples import Examples, TracedExamples, digest
+from litlora.data.examples import DataKind, Examples, TracedExamples, digest
 from litlora.data.prepare import PreparedData
 from litlora.data.stats import DataStats
 
@@ -18,6 +18,11 @@ class Located(NamedTuple):
     row: int  # In the user's data.
     examples: Examples
     position: int
+
+    def verdict(self, kind: DataKind) -> str | None:
+        """Whether its answer is one to prefer or to avoid, where the data says."""
+        names = {"pairs": ("chosen", "rejected"), "labelled": ("desirable", "undesirable")}.get(kind)
+        return names and names[self.examples.is_rejected(self.position)]
 
     def pieces(self, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
         """The example's text in runs, each with whether it is trained."""
@@ -52,7 +57,8 @@ def duplicates(splits: list[TracedExamples]) -> list[list[int]]:
     digests: defaultdict[int, int] = defaultdict(int)
     for row, examples, position in in_file_order(splits):
         span = examples.span(position)
-        digests[row] += digest(examples.tokens[span].tobytes() + examples.trained[span].tobytes())
+        value = examples.values[position : position + 1].tobytes()
+        digests[row] += digest(examples.tokens[span].tobytes() + examples.trained[span].tobytes() + value)
     groups = defaultdict(list)
     for row, content in digests.items():
         groups[content].append(row)
@@ -77,6 +83,7 @@ def _describe_rows(splits: list[TracedExamples], stats: DataStats, tokenizer: To
             "text": tokenizer.decode(example.examples.tokens[example.examples.span(example.position)]),
             "trained": [text for text, is_trained in example.pieces(tokenizer) if is_trained],
         }
+        | ({"answer": verdict} if (verdict := example.verdict(stats.kind)) else {})
         for example in in_file_order(splits)
     ]
     skipped = sorted((row, reason) for reason, rows in stats.skipped.items() for row in rows)

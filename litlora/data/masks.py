@@ -12,6 +12,7 @@ from litlora.chat_format.messages import role_of
 from litlora.data.schema import LABELS, VERDICT
 from litlora.errors import DataError
 
+UNDESIRABLE = "the label is false, which marks an answer to avoid"
 _REJECTING_WORDS = ("false", "undesirable")
 _MOST_CLASS_NAMES = 20  # A column with more different answers than this holds free text.
 _NAMES_THE_TRAINED = re.compile("trainon|totrain|losson|lossmask")

@@ -11,7 +11,7 @@ import numpy as np
 from litlora.chat_format.template import ChatTemplate, Clock, Style, variables_read, with_defaults
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.data.dataset import Dataset
-from litlora.data.examples import Examples, TracedExamples, hold_out
+from litlora.data.examples import DataKind, Examples, TracedExamples, hold_out
 from litlora.data.render import Renderer
 from litlora.data.sources import find_datasets
 from litlora.data.stats import DataStats, count_of, wrapped
@@ -93,6 +93,7 @@ def prepare(
     outside: TemplateState | None = None,
     known_labels: Sequence[str] = (),
     template_name: str = "the model's chat template",
+    kind: DataKind = "answers",
 ) -> PreparedData:
     """`rows` replaces `options.path`. `read_embedding` may download weights, so it is called once all rows are read.
 
@@ -103,7 +104,7 @@ def prepare(
     if max_seq_length < 2:
         raise OptionError(f"--train.max_seq_length is {max_seq_length}, but an example needs at least 2 tokens.")
     datasets, notes = find_datasets(options, rows, access_token, limit)
-    datasets = [replace(dataset, labels=known_labels) for dataset in datasets]
+    datasets = [replace(dataset, labels=known_labels, kind=kind) for dataset in datasets]
 
     def tokenize(tokenizer: Tokenizer, template: ChatTemplate | None, why: str = "") -> tuple[PreparedData, Renderer]:
         """Without a template, one of our own styles is used."""
@@ -165,7 +166,7 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
         )
     if all(is_text) and options.system_prompt:
         raise OptionError("The data is `text` rows, which have no place for --data.system_prompt. Set it to null.")
-    if any(is_text):
+    if any(is_text) and train_stats.kind != "prompts":
         trained = f"what follows the last {marker!r}" if marker else "every token, as no --data.response_marker is set"
         notes.append(wrapped(f"Text is used as it is, and the loss covers {trained}."))
     if not all(is_text):
@@ -177,7 +178,9 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
         notes.append(wrapped(f"Most rows are rendered with {usual!r:.200}, so prompts will be too."))
     tokenizer = replace(tokenizer, template=template, stop_ids=tokenizer.stop_ids | renderer.turns.stop_ids)
     labels = train_stats.answers.labels(datasets[0].labels) if options.labels is None else options.labels
-    if labels:
+    if train_stats.kind == "prompts":
+        notes.append("The answers will be sampled. Until then, a stop token stands in for each.")
+    elif labels:
         notes.append(_describe_labels(labels, train_stats))
     elif options.labels is None and all(schema.has_class_field for schema in train_stats.schemas):
         notes.append(wrapped(_NO_LABELS))

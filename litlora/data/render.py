@@ -29,7 +29,7 @@ PIECE_CHARACTERS = 250_000
 
 class RenderedText(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]  # In characters.
+    spans: list[tuple[int, int]]  # In characters. None if the text is only a prompt.
     answer_start: int = 0  # Of the first answer, also where the prompt is trained.
 
 
@@ -40,6 +40,7 @@ class Rendered(NamedTuple):
     opening: tuple[int, ...] = ()  # The tokens before the first sample's text.
     remarks: Sequence[str] = ()
     encode: Callable[[str], Any] | None = None  # In place of the tokenizer, for text that holds escapes
+    value: int | None = None  # For `Examples.values`
 
 
 class Renderer:
@@ -60,12 +61,26 @@ class Renderer:
         except TemplateRefusal:
             return self.template_ids
 
-    def render(self, content: Conversation | Document, first_answers: FirstAnswers = list) -> Rendered:
-        if isinstance(content, Document):
-            return self._document(content)
-        if content.answers[0] >= MAX_MESSAGES:
+    def render(
+        self,
+        content: Conversation | Document,
+        first_answers: FirstAnswers = list,
+        value: int | None = None,  # With one, the content is judged as a whole, and so must be one example.
+        only_prompt: bool = False,
+    ) -> Rendered:
+        if isinstance(content, Conversation) and content.answers[0] >= MAX_MESSAGES:
             raise _too_many_turns()
-        return self._conversation(content, first_answers)
+        rendered = (
+            self._document(content) if isinstance(content, Document) else self._conversation(content, first_answers)
+        )
+        if value is None:
+            return rendered
+        if len(rendered.samples) > 1:
+            raise TemplateRefusal("rewrites earlier turns, so several answers can't be judged as one")
+        if only_prompt:  # Tokenised alone, as it is when the model is asked
+            text, _, answer_start = rendered.samples[0]
+            rendered = rendered._replace(samples=[RenderedText(text[:answer_start], [])])
+        return rendered._replace(value=value)
 
     def _document(self, document: Document) -> Rendered:
         opening = tuple(self.tokenizer.opening(document.text))

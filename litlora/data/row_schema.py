@@ -9,9 +9,8 @@ from litlora.chat_format.dialects import Fields, Moved, reshaped, simplified
 from litlora.chat_format.json_text import parse_if_json
 from litlora.chat_format.messages import is_turn_list
 from litlora.data.conversations import NothingToTrain, conversation_turns, is_empty
-from litlora.data.masks import holds_classes, may_be_class, rejects_row
+from litlora.data.masks import UNDESIRABLE, holds_classes, may_be_class, rejects_row
 from litlora.data.schema import REFERENCE, Recognizer, RowSchema
-from litlora.data.stats import UNDESIRABLE
 from litlora.errors import DataError
 from litlora.options.data import DataOptions
 
@@ -39,6 +38,13 @@ def normalise_row(fields: Fields, options: DataOptions) -> Fields:
         else:
             fields[name] = value
     return fields
+
+
+def value_at(fields: Fields, name: str, option: str) -> Any:
+    """Of a field that an option names, perhaps with dots."""
+    if (value := fields[name] if name in fields else _look_up(fields, name)) is _ABSENT:
+        raise DataError(f"--data.{option} is {name!r}, but the fields are {list(fields)!r:.300}. Name one of them.")
+    return value
 
 
 def _named_fields(options: DataOptions) -> list[str]:

@@ -30,6 +30,7 @@ INPUT = _names("input inputs inp in inputtext textinput")  # The prompt if nothi
 CONTEXT = _names("context ctx passage")
 SOURCE = _names("source src sourcetext")  # Usually says where a row came from, so only the last resort for a prompt.
 CHOSEN = _names("chosen chosenmessages chosenresponse preferredoutput")
+REJECTED = _names("rejected rejectedmessages rejectedresponse nonpreferredoutput")
 LAST_RESORT_MESSAGES = CHOSEN | _names("contents")  # In a row with no prompt
 # Beside a conversation, these usually hold what a grader compares the model's answer with.
 REFERENCE = _names("target targets tgt targettext solution expectedoutput")
@@ -100,7 +101,8 @@ class RowSchema:
             main = f"conversations in {self.messages!r}"
             main += f", last answers in {self.response!r}" if self.response else ""
         else:
-            main = f"prompts in {' + '.join(map(repr, self.prompt))}, answers in {self.response!r}"
+            main = f"prompts in {' + '.join(map(repr, self.prompt))}"
+            main += f", answers in {self.response!r}" if self.response else ""
         return ", ".join([main, *(f"{part} in {name!r}" for part, name in self.extra_fields.items())])
 
 

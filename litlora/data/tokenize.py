@@ -4,12 +4,14 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from operator import itemgetter
 
 from tokenizers import Encoding
 
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.data.examples import Example, ExampleStore, TracedExamples, digest
+from litlora.data.examples import Example, ExampleStore, TracedExamples, answered, digest
+from litlora.data.objective_rows import IDENTICAL
 from litlora.data.render import Rendered, RenderedText
 from litlora.data.stats import DataStats
 
@@ -24,9 +26,12 @@ def tokenize(
     store = ExampleStore()
     bos = tokenizer.encode(tokenizer.bos)
     limit = f"--train.max_seq_length {max_length}"
-    for number, (samples, prompt, is_complete, opening, _, _), encodings in _encode(rows, tokenizer):
-        if prompt is None:
-            ids = [*opening, *(token for piece in encodings for token in piece.ids)]
+    stop = tokenizer.encode(tokenizer.eos)[-1:]
+    for number, of_row in groupby(_encode(rows, tokenizer), key=itemgetter(0)):
+        sides = [(rendered, encodings) for _, rendered, encodings in of_row]  # A pair has two.
+        first, encodings = sides[0]
+        if first.prompt is None:
+            ids = [*first.opening, *(token for piece in encodings for token in piece.ids)]
             windows = list(_windows(ids, bos, max_length))
             # Each window counts as a row, or a book would be a single optimizer step.
             for window in windows:
@@ -36,16 +41,24 @@ def tokenize(
             if not windows:
                 stats.skipped["the text is a single token"].append(number)
             continue
-        masked = [_mask(sample, encoding, opening) for sample, encoding in zip(samples, encodings, strict=True)]
+        masked = [
+            _mask(sample, encoding, side.opening) if sample.spans else answered([*side.opening, *encoding.ids], stop)
+            for side, encodings in sides
+            for sample, encoding in zip(side.samples, encodings, strict=True)
+        ]
         fitted = [example for uncut in masked if (example := _fit(uncut, max_length))]
-        if not fitted:
+        if len(fitted) < len(sides):
             stats.skipped[f"the prompt leaves no room for an answer in {limit}"].append(number)
             continue
-        store.add_row(number, digest(prompt.encode()), fitted)
+        if len(sides) == 2 and fitted[0].ids == fitted[1].ids:
+            stats.skipped[IDENTICAL + f" up to {limit}" * (masked[0].ids != masked[1].ids)].append(number)
+            continue
+        values = [side.value for side, _ in sides if side.value is not None]
+        store.add_row(number, digest(first.prompt.encode()), fitted, values)
         lost = [start for example in masked for start, end in example.ranges if end > max_length]
         if lost and min(lost) < max_length:
             stats.remarks[f"an answer is cut at {limit} and gets no stop token"].append(number)
-        elif lost or not is_complete:
+        elif lost or not all(side.is_complete for side, _ in sides):
             stats.remarks[f"the last turns are left out, since they are past {limit}"].append(number)
     return store.finish()
 

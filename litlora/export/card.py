@@ -19,11 +19,16 @@ Kind = Literal["adapter", "merged", "gguf", "full"]
 # Every other text in a recipe is left out, so that a new option is private until it is named here.
 ASKED_WITH = ("system_prompt", "prompt_template", "labels")  # The adapter can't be asked properly without them.
 _PUBLIC_TEXTS = {"method", "precision", "quantize", "matmul", "wrap_policy", "lora_target_modules"}
-_PUBLIC_TEXTS |= {"optimizer.name", "train.lr_schedule"}  # A rate means nothing without its optimizer.
+_PUBLIC_TEXTS |= {
+    "objective.name",
+    "optimizer.name",
+    "train.lr_schedule",
+}  # A rate means nothing without its optimizer.
 _PUBLIC_TEXTS |= {f"data.{name}" for name in ("prompt_style", "response_marker", *ASKED_WITH)}
 _TARGETS = re.compile("lora_(query|key|value|projection|mlp|target_modules)")
 _SHOWN = re.compile(
-    r"lora_|optimizer\.|precision|quantize|seed|train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
+    r"lora_|objective\.|optimizer\.|precision|quantize|seed|"
+    r"train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
 _FIGURES = ("steps", "tokens", "trained_tokens", "val_loss")
 _TEMPLATES = jinja2.Environment(

@@ -23,7 +23,7 @@ from litlora.options.inference import SamplingOptions
 FORWARD_TOKENS = 2048  # In one forward pass. Longer prompts are prefilled in chunks, which bounds the activations.
 _CPU_FORWARD_TOKENS = 512  # Larger activations are fresh pages from the operating system each time, which is slow.
 MAX_BATCH_SIZE = 64
-_CAPACITY_STEP = 256  # A slot's length is a multiple of it.
+CAPACITY_STEP = 256  # A slot's length is a multiple of it.
 _USUAL_ANSWER = 512  # A request waits until there is room for this many new tokens. Its slot grows if it needs more.
 
 Shape = tuple[int, int]  # Slots, and the tokens in each
@@ -32,6 +32,11 @@ Shape = tuple[int, int]  # Slots, and the tokens in each
 def max_length(config: GPTConfig) -> int:
     """The most tokens in a sequence. Dynamic RoPE exists to go past the length that was trained."""
     return int(config.context * max([1, *(rope.factor for rope in config.ropes if rope and rope.kind == "dynamic")]))
+
+
+def answer_limit(expected_tokens: int) -> int:
+    """Enough new tokens for an answer that may stand in for one of this length."""
+    return 2 * expected_tokens + 16
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Generation:
     def room(self, new_tokens: int) -> int:
         """The capacity that its slot needs for this many more tokens."""
         tokens = len(self.request.prompt) + min(len(self.tokens) + new_tokens, self.limit)
-        return math.ceil(tokens / _CAPACITY_STEP) * _CAPACITY_STEP
+        return math.ceil(tokens / CAPACITY_STEP) * CAPACITY_STEP
 
 
 class Engine:
@@ -281,12 +286,3 @@ class Engine:
 
     def _fit(self, shapes: Iterable[Shape]) -> bool:
         return sum(count * (capacity + self._state_tokens) for count, capacity in shapes) <= self._cached_tokens
-
-
-def generate(
-    engine: Engine, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: Collection[int]
-) -> list[list[int]]:
-    """The greedy tokens that follow each prompt, up to but without a stop token."""
-    options = SamplingOptions(max_new_tokens=max_new_tokens)
-    generations = [engine.add(Request(prompt, options, stop_ids)) for prompt in prompts]
-    return [[token for token in each.tokens if token not in stop_ids] for each in engine.run(generations)]

@@ -3,22 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from litlora.data.batches import Packing
-from litlora.data.examples import Example, Examples, ExampleStore
+from litlora.data.examples import Examples, answered, examples_of
 from litlora.generation.engine import FORWARD_TOKENS
 from litlora.model.adapted import Model
 
 
 def endings(sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> Examples:
     """Examples in which the last `counts` tokens of each sequence are the ones to predict."""
-    store = ExampleStore()
-    for sequence, count in zip(sequences, counts, strict=True):
-        store.add_row(0, 0, [Example(list(sequence), [(len(sequence) - count, len(sequence))])])
-    return store.finish().examples
+    starts = (len(sequence) - count for sequence, count in zip(sequences, counts, strict=True))
+    return examples_of([answered(each[:start], each[start:])] for each, start in zip(sequences, starts, strict=True))
 
 
 @torch.no_grad()
@@ -30,5 +27,5 @@ def predict(
     for entries in packing.assign_to_ranks(examples, chosen, 1)[0]:
         batch = packing.pack(examples, entries)
         predicted = model((replace(batch, targets=None) if logits else batch).to(model.norm.weight.device))
-        counts = [int(np.count_nonzero(examples.trained[examples.span(entry.example)])) for entry in entries]
+        counts = [entry.targets for entry in entries]
         yield from zip((entry.example for entry in entries), predicted[: sum(counts)].split(counts), strict=True)

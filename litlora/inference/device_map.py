@@ -9,7 +9,7 @@ import functools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +23,6 @@ from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.errors import OptionError
 from litlora.generation.engine import FORWARD_TOKENS, max_length
 from litlora.model.adapted import AdaptedModel
-from litlora.model.cache import CacheLayout, StateCache
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
 from litlora.model.layers import Embedding
@@ -86,7 +85,7 @@ def choose_device_map(
     if offloaded := fill(len(used), movable, 0 if stream else max(0, host_budget - movable)):
         return offloaded
     least = _fixed_bytes(model) + max(map(_frozen_bytes, _units(model).values())) + _working_bytes(model, used[0])
-    token, state = _cache_bytes(model, range(len(model.blocks)))
+    token, state = model.cache_bytes(range(len(model.blocks)))
     least += token * _cached_tokens(model) + state - movable
     raise OptionError(
         f"Even with its layers offloaded, this model needs {least / GIB:.3g} GiB on a device, and there are "
@@ -269,7 +268,7 @@ def _fill(
         counts[max(devices, key=lambda device: free[device] / (counts[device] + 1))] += 1
     owners |= zip(blocks, (device for device in devices for _ in range(counts[device])), strict=True)
 
-    caches = {d: _cache_bytes(model, (i for i, name in enumerate(blocks) if owners[name] == d)) for d in devices}
+    caches = {d: model.cache_bytes((i for i, name in enumerate(blocks) if owners[name] == d)) for d in devices}
     # A state counts as the tokens that take as much memory. With no KV cache beside it, it stands for a whole sequence.
     per_token = {device: token or math.ceil(state / _cached_tokens(model)) for device, (token, state) in caches.items()}
     state_tokens = max(math.ceil(state / per_token[device]) if state else 0 for device, (_, state) in caches.items())
@@ -308,13 +307,6 @@ def _working_bytes(model: GPT, device: torch.device) -> int:
     block = 4 * max(each.mlp_width for each in config.blocks) * size + 6 * config.width * 4
     workspace = max(layer.workspace_bytes(device.type) for layer in linear_layers(model))
     return workspace + min(FORWARD_TOKENS, max_length(config)) * max(block, config.vocab_size * size)
-
-
-def _cache_bytes(model: GPT, blocks: Iterable[int]) -> tuple[int, int]:
-    """Of these blocks: one token's keys and values, and one sequence's recurrent states."""
-    caches, blocks = model.new_caches(CacheLayout()), list(blocks)
-    state = sum(cache.slot_bytes for index in blocks if isinstance(cache := caches[index], StateCache))
-    return sum(model.block(index).cache_bytes_per_token for index in blocks), state
 
 
 def _cached_tokens(model: GPT) -> int:

@@ -17,7 +17,7 @@ from litlora.data.prepare import PreparedData, prepare
 from litlora.data.readers import progress_bar
 from litlora.data.stats import count_of, first_rows
 from litlora.errors import DataError
-from litlora.generation.engine import max_length
+from litlora.generation.engine import answer_limit, max_length
 from litlora.generation.sampling import AnswerText, require_finite
 from litlora.generation.scoring import predict
 from litlora.inference.answers import GenerationRequest
@@ -212,7 +212,7 @@ class EvaluationData:
         # Answers of about one length share a batch, so that few rows wait for another.
         order = sorted(indices, key=lambda index: len(self.expected[index].answer))
         requests = [
-            GenerationRequest(Prompt(each.prompt), options.max_new_tokens or 2 * len(each.answer) + 16 + extra)
+            GenerationRequest(Prompt(each.prompt), options.max_new_tokens or answer_limit(len(each.answer)) + extra)
             for each in map(self.expected.__getitem__, order)
         ]
         generated = llm.answers(requests, SamplingOptions(stop=options.stop), options.batch_size, self.tokenizer)

@@ -36,6 +36,11 @@ class RunData:
                 f"There is nothing to measure on, as {folder} is not in a run's folder, which records the held-out "
                 f"rows. {_REMEDY}, or give --tasks for lm-evaluation-harness."
             )
+        if (objective := (source.recipe.get("objective") or {}).get("name", "sft")) != "sft":
+            raise OptionError(
+                f"The run's objective was {objective}, whose figures on the held-out rows are in its summary.json. "
+                f"For the loss and exact match of supervised training: {_REMEDY[0].lower()}{_REMEDY[1:]}."
+            )
         is_checkpoint = folder / STATE_FILE in records
         identity = State.open(folder).identity if is_checkpoint else recorded_identity(Run.at(folder.parent))
         options = check_options(DataOptions, source.recipe.get("data") or {})

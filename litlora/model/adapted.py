@@ -1,8 +1,9 @@
 """One decoder with several adapters: those of a server, or a training run's reference model."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -75,12 +76,18 @@ class AdaptedModel:
 
     @torch.no_grad()
     def __call__(self, batch: Batch, *caches: Any) -> Tensor:
+        with self.switched_on():
+            return self.decoder(batch if batch.dropout_keys is None else replace(batch, dropout_keys=None), *caches)
+
+    @contextlib.contextmanager
+    def switched_on(self) -> Iterator[None]:
+        """The decoder itself runs this adapter in here. That is for passes without gradients or dropout."""
         decoder = self.decoder
         with self._lock, switched_to(self._layers):
             own = decoder.tokens, decoder.vocab_size
             decoder.tokens, decoder.vocab_size = self.tokens, self.vocab_size
             try:
-                return decoder(batch if batch.dropout_keys is None else replace(batch, dropout_keys=None), *caches)
+                yield
             finally:
                 decoder.tokens, decoder.vocab_size = own
 
@@ -112,4 +119,6 @@ def _frozen_tokens(like: GPT, rows: Mapping[str, Tensor]) -> TrainedTokens:
     with torch.device("meta"):
         tokens = TrainedTokens(like.lora.tokens, like.config)
     tokens.load_state_dict(rows, assign=True)
-    return tokens.to(rows["inputs"].device).requires_grad_(False)
+    # A stage of a pipeline may hold only one of the two.
+    tokens.ids = tokens.ids.to(next((each.device for each in rows.values() if not each.is_meta), "cpu"))
+    return tokens.requires_grad_(False)

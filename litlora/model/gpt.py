@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from litlora.batch import Batch
 from litlora.errors import OptionError
 from litlora.model.block import Block
-from litlora.model.cache import Cache, CacheLayout, KVCache
+from litlora.model.cache import Cache, CacheLayout, KVCache, StateCache
 from litlora.model.config import AttentionConfig, Dtypes, GPTConfig, LoRAConfig
 from litlora.model.head import Head
 from litlora.model.layer_inputs import LayerInputs
@@ -160,6 +160,12 @@ class GPT(nn.Module):
         """One for each block, then one for the layer inputs if there are any."""
         caches = [self.block(index).new_cache(layout) for index in range(len(self.blocks))]
         return caches if self.layer_inputs is None else [*caches, self.layer_inputs.new_cache(layout)]
+
+    def cache_bytes(self, blocks: Iterable[int]) -> tuple[int, int]:
+        """Of these blocks: one token's keys and values, and one sequence's recurrent states."""
+        caches, blocks = self.new_caches(CacheLayout()), list(blocks)
+        state = sum(cache.slot_bytes for index in blocks if isinstance(cache := caches[index], StateCache))
+        return sum(self.block(index).cache_bytes_per_token for index in blocks), state
 
     def adapted_layers(self) -> dict[str, LoRALinear]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, LoRALinear) and layer.adapted}

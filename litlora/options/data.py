@@ -12,7 +12,7 @@ PromptStyle = Literal["auto", "template", "alpaca", "plain"]
 ROW_OPTIONS = ("data.path", "data.val_path")  # From Python, these also take the rows themselves.
 MAX_LABELS, _MAX_WEIGHT = 200, 1000
 _SET_BY_LITLORA = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
-_FIELD_OPTIONS = ("prompt_field", "response_field", "messages_field", "text_field")
+_FIELD_OPTIONS = ("prompt_field", "response_field", "rejected_field", "messages_field", "text_field")
 
 
 class SplitRows(NamedTuple):
@@ -91,6 +91,9 @@ class DataOptions:
     A list joins exactly those fields."""
     response_field: str | None = None
     """The field that holds the answer, where it can't be recognised."""
+    rejected_field: str | None = None
+    """The field that holds a pair's rejected answer, where it can't be recognised. `response_field` holds the chosen
+    one."""
     messages_field: str | None = None
     """The field that holds a conversation, where it can't be recognised."""
     text_field: str | None = None

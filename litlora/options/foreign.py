@@ -61,6 +61,24 @@ TRAINING = (
         "train.global_batch_size",
         "Multiply by the accumulation steps and the devices. `train.micro_batch_size` only limits memory.",
     ),
+    Equivalent("rl stage pref_loss", "objective", "It is `sft`, `dpo`, `simpo`, `orpo`, `kto` or `grpo`."),
+    Equivalent(
+        "loss_type loss_weights rpo_alpha pref_ftx",
+        "objective",
+        "Each has its default loss. `objective.sft_weight` adds a supervised term to DPO's.",
+    ),
+    Equivalent("beta rl_beta dpo_beta pref_beta orpo_alpha", "objective.beta"),
+    Equivalent("simpo_gamma", "objective.gamma"),
+    Equivalent("field_rejected", "data.rejected_field"),
+    Equivalent(
+        "ref_model precompute_ref_log_probs",
+        "",
+        "The reference is the model as the run found it, and is computed once for each row.",
+    ),
+    Equivalent("reward_funcs", "objective.rewards", "The functions keep their signature."),
+    Equivalent("num_generations", "objective.num_generations", "`train.global_batch_size` counts prompts."),
+    Equivalent("max_completion_length", "objective.max_new_tokens"),
+    Equivalent("use_vllm vllm_mode fast_inference", "", "Answers are sampled from the weights that are trained."),
     Equivalent("num_train_epochs num_epochs", "train.epochs"),
     Equivalent(
         "learning_rate", "optimizer.lr", "Naming a rate selects AdamW. Without one, it is chosen for the model."

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from litlora.errors import OptionError
+from litlora.errors import OptionError, require_positive, require_range
 from litlora.options.data import DataOptions, check_encoding, check_labels
-from litlora.options.run import Accelerator, Precision, Quantize, require_devices, require_positive, require_range
+from litlora.options.run import Accelerator, Precision, Quantize, require_devices
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 `python tutorials/write_options.py` writes this file from the dataclasses, since a type checker can't derive it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypedDict
 
+from litlora.options.objective import HasLoss
 from litlora.options.parser import PathLike
 
 
@@ -27,6 +28,7 @@ class DataKeywords(TypedDict, total=False):
     labels: list[str] | None
     prompt_field: str | list[str] | None
     response_field: str | None
+    rejected_field: str | None
     messages_field: str | None
     text_field: str | None
     response_marker: str | None
@@ -34,6 +36,19 @@ class DataKeywords(TypedDict, total=False):
     allow_json: bool
     skip_refused_rows: bool
     skip_by_label: bool | None
+
+
+class ObjectiveKeywords(TypedDict, total=False):
+    name: str
+    beta: float | None
+    sft_weight: float | None
+    gamma: float | None
+    desirable_weight: float | None
+    undesirable_weight: float | None
+    rewards: Iterable[str | Callable[..., Any]] | None
+    reward_weights: list[float] | None
+    num_generations: int | None
+    max_new_tokens: int | None
 
 
 class TrainKeywords(TypedDict, total=False):
@@ -112,6 +127,7 @@ class FinetuneKeywords(TypedDict, total=False):
     new_tokens: list[str] | None
     initial_adapter: PathLike | None
     data: DataKeywords | PathLike | Iterable[Any]
+    objective: ObjectiveKeywords | str | HasLoss
     train: TrainKeywords
     eval: EvalKeywords
     optimizer: OptimizerKeywords

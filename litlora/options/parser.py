@@ -21,14 +21,19 @@ from litlora.errors import OptionError
 from litlora.options import litgpt
 from litlora.options.data import ROW_OPTIONS, DataOptions, SplitRows
 from litlora.options.foreign import refuse_foreign
-from litlora.options.recipes import read_recipe, shown_name
+from litlora.options.objective import HasLoss, take_code
+from litlora.options.recipes import may_be_foreign, read_recipe, shown_name
 from litlora.options.run import FinetuneOptions, Method, adamw_defaults, applies, method_defaults, refuse_for
 
 Options = TypeVar("Options")
 PathLike = str | os.PathLike[str]
 
 _FLAG = re.compile(r"--(\w[\w.-]*)(\+?)(?:=(.*))?", re.DOTALL)
-_SHORT_FOR = {"data": "data.path", **litgpt.SHORT_FOR}  # A group that is given a single value
+_SHORT_FOR = {
+    "data": "data.path",
+    "objective": "objective.name",
+    **litgpt.SHORT_FOR,
+}  # A group that is given a single value
 _BOOLEAN_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1", "auto")
 _FREE_TEXT = ("prompt", "sys_prompt", "stop")  # In these, `null` is a word.
 _BRACKETED_WORD = re.compile(r"\[[^,\"']+\]")  # As a stop text or a token, `[END]` is not a list.
@@ -37,6 +42,7 @@ _ONLY_ONCE = re.compile(r"config|prompt|prompt_file|messages|tools|data\.\w+_fie
 _REMOVED = {"ollama_base": "Ollama no longer takes adapters. `litlora merge_lora` writes a model for it."}
 _WORDS = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping", Any: "value"}
 _LISTS = {"labels": "texts in quotes, such as ['0', 'yes']", "weights": "numbers, such as '[3, 1]'"}
+_LISTS |= {"rewards": "built-in names, FILE.py:NAME or functions", "reward_weights": _LISTS["weights"]}
 # Pairs that can't both be set. Setting the first takes the second out of the recipe, since a flag overrides it.
 _EXCLUDES = (
     ("data.val_path", "data.val_split_fraction"),
@@ -134,9 +140,9 @@ def flatten(kind: Any, settings: Mapping[str, Any], recipe: str = "") -> dict[st
         elif name not in groups:
             _refuse_unknown(name, types, where)
         elif isinstance(value, groups[name] | Mapping | None) and not (name == "data" and _is_columns(value)):
-            for key, item in (vars(value) if isinstance(value, groups[name]) else value or {}).items():
+            for key, item in (group_values(value) if isinstance(value, groups[name]) else value or {}).items():
                 add(f"{name}.{key}", item)
-        elif _SHORT_FOR.get(name) in known and (name == "data" or isinstance(value, str)):
+        elif _SHORT_FOR.get(name) in known and (name == "data" or isinstance(value, str | HasLoss)):
             add(_SHORT_FOR[name], value)
         else:
             example = next(option for option in types if option.startswith(f"{name}."))
@@ -171,12 +177,22 @@ def parse_options(
     flags = flatten(FinetuneOptions, {**overrides, **model})
     excluded = {second for first, second in _EXCLUDES if flags.get(first) is not None}
     recipe = {name: value for name, value in recipe.items() if name not in excluded}
-    rows = take_rows(flags)
+    rows, code = take_rows(flags), take_code(flags)
+    if flags.get("objective.name") not in (None, recipe.get("objective.name")) and "objective.name" in recipe:
+        recipe = {name: value for name, value in recipe.items() if not name.startswith("objective.")}
+    if isinstance(reward := recipe.get("objective.rewards"), str):
+        recipe["objective.rewards"] = [reward]
+    if config is not None and "objective.rewards" not in flags and may_be_foreign(config):
+        code = dataclasses.replace(code, foreign_recipe=shown_name(config))
     given = litgpt.translate(_checked_method_defaults(recipe | flags, method) | recipe, flags)
     options = check_options(FinetuneOptions, given)
     if isinstance(rows, SplitRows):
         options.data.refuse_split_fraction()
-    return options, rows
+    return dataclasses.replace(options, objective=options.objective.changed(code)), rows
+
+
+def group_values(group: Any) -> dict[str, Any]:
+    return {option.name: getattr(group, option.name) for option in dataclasses.fields(group)}
 
 
 def recipe_text(options: FinetuneOptions) -> str:

@@ -14,6 +14,7 @@ import yaml
 from litlora.errors import OptionError
 
 _HUB = Path(__file__).parents[1] / "config_hub" / "finetune"  # A link in a checkout, and a folder in the wheel
+_OF_A_MODEL = ("adapter_config.json", "*.safetensors", "pytorch_model*.bin", "*.gguf")
 _MAX_BYTES = 2**20
 _TIMEOUT_SECONDS = 30
 
@@ -27,6 +28,15 @@ def shown_name(config: str | os.PathLike[str]) -> str:
     """The name for messages, without the password or token that a URL may hold."""
     name = os.fspath(config)
     return re.sub(r"(?<=//)[^/]*@|\?.*", "", name) if _is_url(name) else name
+
+
+def may_be_foreign(config: str | os.PathLike[str]) -> bool:
+    """Whether it is downloaded, or is part of an adapter or a model, as those from the hub are."""
+    if _is_url(name := os.fspath(config)):
+        return True
+    places = _find(name).absolute(), _find(name).resolve()
+    is_cached = any(re.search("/(models|datasets|spaces)--[^/]+/", path.as_posix()) for path in places)
+    return is_cached or any(any(path.parent.glob(weights)) for path in places for weights in _OF_A_MODEL)
 
 
 def read_recipe(config: str | os.PathLike[str]) -> Mapping[str, Any]:

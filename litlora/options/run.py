@@ -1,12 +1,12 @@
 """The options of a fine-tuning run. Flags, recipe keys, Python arguments and `--help` all derive from these."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NoReturn
 
-from litlora.errors import OptionError
+from litlora.errors import OptionError, require_positive, require_range
 from litlora.options.data import DataOptions
+from litlora.options.objective import ObjectiveOptions
 
 Precision = Literal["bf16-true", "bf16-mixed", "16-true", "16-mixed", "32-true"]
 WrapPolicy = Literal["block", "frozen_linear", "ignored_states", "none", "pipeline"]
@@ -26,10 +26,11 @@ class TrainOptions:
     """The batch size, the length of the run, the learning rate schedule and checkpoints."""
 
     global_batch_size: int = 16
-    """Rows per optimizer step, over all devices. Gradient accumulation is worked out from it."""
+    """Rows (or pairs, or prompts to sample for) per optimizer step, over all devices. Gradient accumulation is worked
+    out from it."""
     micro_batch_size: int | None = None
-    """The most examples in one micro-batch. It changes memory, speed and the amount of gradient accumulation, never the
-    result. Default: chosen to fit the memory."""
+    """The most examples or pairs in one micro-batch. It changes memory, speed and the amount of gradient
+    accumulation, never the result. Default: chosen to fit the memory."""
     epochs: int | float | None = None
     """How many times to go through the data, such as 2 or 0.5. Default: 1, or as many as `train.max_steps` needs."""
     max_steps: int | None = None
@@ -225,6 +226,7 @@ class FinetuneOptions:
     """The folder of a run or a PEFT adapter to start from. It sets the LoRA rank, the scale and the adapted layers, and
     also `quantize` and the prompt format unless you give them."""
     data: DataOptions = field(default_factory=DataOptions)
+    objective: ObjectiveOptions = field(default_factory=ObjectiveOptions)
     train: TrainOptions = field(default_factory=TrainOptions)
     eval: EvalOptions = field(default_factory=EvalOptions)
     optimizer: OptimizerOptions = field(default_factory=OptimizerOptions)
@@ -317,18 +319,9 @@ def adamw_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("optimizer.lr") == "auto":
         return {"optimizer.name": "adamw"} if given.get("optimizer.class_path") else {}
     is_tuned = given.get("train.min_lr") or any(given.get(name) is not None for name in _TUNED_FOR_ADAMW)
+    if is_tuned and given.get("objective.name", "sft") != "sft" and given.get("optimizer.lr") is None:
+        return {"optimizer.name": "adamw"}  # That rate is for supervised training.
     return {"optimizer.lr": USUAL_ADAMW_RATE} if is_tuned else {}
-
-
-def require_range(name: str, value: float | None, lowest: float, below: float = math.inf) -> None:
-    if value is not None and not lowest <= value < below:
-        upper = "" if below == math.inf else f" and below {below}"
-        raise OptionError(f"{name} is {value}, but must be at least {lowest}{upper}.")
-
-
-def require_positive(name: str, value: float | None) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise OptionError(f"{name} is {value}, but must be above 0.")
 
 
 def require_devices(devices: int | Literal["auto"]) -> None:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from litlora.errors import OptionError
+from litlora.errors import OptionError, require_positive, require_range
 from litlora.options.inference import ModelOptions
-from litlora.options.run import require_positive, require_range
 
 
 @dataclass(frozen=True)

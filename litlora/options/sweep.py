@@ -14,7 +14,7 @@ _MAX_TRIALS = 256
 # None of these changes the tokens, the held-out rows or the frozen weights, which all trials share.
 _OF_THE_ADAPTER = ("lora_r", "lora_alpha", "lora_rslora")
 _OF_TRAINING = ("global_batch_size", "lr_schedule", "lr_warmup_steps", "lr_warmup_fraction", "min_lr", "max_norm")
-_VARIED = (*_OF_THE_ADAPTER, "lora_dropout", *(f"train.{name}" for name in _OF_TRAINING))
+_VARIED = (*_OF_THE_ADAPTER, "lora_dropout", "objective.beta", *(f"train.{name}" for name in _OF_TRAINING))
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class SweepOptions(FinetuneOptions):
         """An ordinary run's options: these, with whatever a grid can vary taken from `parsed`."""
         varied = {name: getattr(parsed, name) for name in self.grid if "." not in name}
         shared = {name: value for name, value in vars(self).items() if name != "grid"}
+        if "objective.beta" in self.grid:
+            varied["objective"] = self.objective.changed(beta=parsed.objective.beta)
         return replace(FinetuneOptions(**shared), **varied, train=parsed.train, optimizer=parsed.optimizer)
 
 

@@ -123,6 +123,12 @@ class Stage:
         dist.broadcast(result, group=self.group, group_src=self.count - 1)
         return result
 
+    def agree(self, tokens: list[int]) -> list[int]:
+        """The last stage's. Equal logits need not give equal samples on different devices."""
+        sampled = torch.tensor(tokens, dtype=torch.int64, device=self.device)
+        dist.broadcast(sampled, group=self.group, group_src=self.count - 1)
+        return sampled.tolist()
+
     def all_reduce_gradients_(self, buffer: Tensor, gradients: Mapping[str, Tensor]) -> list[Tensor]:
         """Sum over the replicas, and a tied parameter's over its two copies. `gradients` are views of `buffer`.
 

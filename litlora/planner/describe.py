@@ -23,8 +23,9 @@ def describe_plan(plan: Plan, inputs: PlanInputs, devices: Devices) -> str:
         *_sharding_lines(plan, devices.ranks, layers),
         *_frozen_weight_lines(plan, inputs, devices.type),
         f"Micro-batches of up to {plan.micro_batch_tokens:,} tokens (--train.micro_batch_size, --memory_limit).",
-        *_activation_lines(plan, layers),
+        *_activation_lines(plan, layers, "pair" if inputs.objective.group_size == 2 else "example"),
         f"torch.compile is {compiling} (--compile), and CUDA graphs are {graphs} (--cuda_graphs).",
+        *_sampling_lines(plan, inputs),
         *_time_lines(plan),
     ]
     return "\n  ".join(lines)
@@ -72,6 +73,16 @@ def describe_duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.{seconds < 10:d}f} s"
     return f"{seconds / 60:.0f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
+def _sampling_lines(plan: Plan, inputs: PlanInputs) -> list[str]:
+    if not inputs.generations:
+        return []
+    return [
+        f"Each prompt gets {inputs.generations} samples of up to {inputs.new_tokens:,} tokens "
+        "(--objective.num_generations, .max_new_tokens),",
+        f"  in a KV cache of {plan.cached_tokens:,} tokens. The estimate is for samples that all reach that limit.",
+    ]
 
 
 def _time_lines(plan: Plan) -> list[str]:
@@ -125,7 +136,7 @@ def _frozen_weight_lines(plan: Plan, inputs: PlanInputs, device_type: str) -> li
     return lines
 
 
-def _activation_lines(plan: Plan, layers: int) -> list[str]:
+def _activation_lines(plan: Plan, layers: int, unit: str) -> list[str]:
     def amount(policy: ActivationPolicy) -> str:
         return f"checkpointing on {policy.recomputed_blocks} of {_layers(layers)}"
 
@@ -133,7 +144,7 @@ def _activation_lines(plan: Plan, layers: int) -> list[str]:
     line = f"Activation {amount(usual)}" if usual.recomputed_blocks else "No activation checkpointing"
     lines = _with_details(f"{line} (--grad_checkpoint)", _checkpointing_details(usual))
     if longest != usual:
-        line = f"The longest example, of {plan.passes[-1].tokens:,} tokens, gets activation {amount(longest)}"
+        line = f"The longest {unit}, of {plan.passes[-1].tokens:,} tokens, gets activation {amount(longest)}"
         lines += _with_details(line, _checkpointing_details(longest))
     return lines
 

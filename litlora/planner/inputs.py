@@ -4,15 +4,20 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from litlora.adapters.setup import lora_config
 from litlora.checkpoint.folder import Checkpoint
-from litlora.data.batches import count_tokens
-from litlora.data.examples import Examples
+from litlora.data.batches import count_steps, count_tokens
+from litlora.data.examples import Example, Examples, answered, examples_of
 from litlora.errors import OptionError
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.gpt import GPT
+from litlora.objectives import Objective, objective_of
+from litlora.options.objective import USUAL_GENERATIONS, USUAL_NEW_TOKENS
 from litlora.options.run import FinetuneOptions, Precision
 from litlora.parallel.fabric import Ranks
 from litlora.planner.hardware import GIB, Hardware
@@ -22,6 +27,7 @@ from litlora.planner.timing import matmul_flops
 from litlora.planner.workload import Workload
 
 _SHORTEST_ADVISED, _ADVISED_COUNTS = 128, (2, 4, 8)
+_SAMPLED_PROMPTS = 64
 _FLOPS_WORTH_MEASURING = {"cpu": 2e11, "cuda": 1e14}
 
 
@@ -37,7 +43,49 @@ class PlanInputs:
     @classmethod
     def assuming(cls, options: FinetuneOptions, checkpoint: Checkpoint, length: int) -> "PlanInputs":
         """With one global batch of examples of that length in place of data."""
-        return cls(options, checkpoint, Examples.blank(options.train.global_batch_size, length), assumed=True)
+        blank = Examples.blank(options.train.global_batch_size, length, objective_of(options).group_size)
+        return cls(options, checkpoint, blank, assumed=True)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_of(self.options)
+
+    @property
+    def max_length(self) -> int:
+        return self.options.train.max_seq_length or self.checkpoint.config.context
+
+    @property
+    def generations(self) -> int:
+        """How many answers are sampled for each row."""
+        return (self.options.objective.num_generations or USUAL_GENERATIONS) * (self.objective.data == "prompts")
+
+    @property
+    def new_tokens(self) -> int:
+        return (self.options.objective.max_new_tokens or USUAL_NEW_TOKENS) * (self.objective.data == "prompts")
+
+    @cached_property
+    def workload(self) -> Workload:
+        # Under the last two, the same tokens come out differently in different examples.
+        differ = self.assumed or self.options.lora_dropout > 0 or self.checkpoint.config.depends_on_length
+        if not self.generations:
+            return Workload(self.options, self.train, self.val, not differ, self.objective)
+        train = replace(self.options.train, epochs=None, max_steps=count_steps(self.train, self.options.train))
+        options = replace(self.options, train=train)
+        return Workload(options, self._longest_samples(), None, not differ, self.objective, self.new_tokens)
+
+    def _longest_samples(self) -> Examples:
+        """For a few steps' prompts, among them the longest of all: answers that each run to their limit."""
+        size = min(self.options.train.global_batch_size, self.train.epoch_rows)
+        rows = np.linspace(0, self.train.row_count - 1, size * max(1, _SAMPLED_PROMPTS // size)).astype(int)
+        longest = max((split for split in (self.train, self.val) if split is not None), key=lambda s: s.lengths.max())
+        places = [(longest, int(longest.lengths.argmax())), *((self.train, row) for row in rows[1:])]
+
+        def group(examples: Examples, row: int) -> list[Example]:
+            prompt = examples.tokens[examples.span(row)][:-1].tolist()
+            length = 1 if self.assumed else min(self.new_tokens, self.max_length - len(prompt))
+            return [answered(prompt, [number] * length) for number in range(self.generations)]
+
+        return examples_of(itertools.starmap(group, places))
 
     @property
     def lora(self) -> LoRAConfig:
@@ -57,14 +105,11 @@ class PlanInputs:
         return replace(hardware, speeds=speeds)
 
     def is_worth_measuring(self, model: GPT, device_type: str) -> bool:
-        flops = count_tokens(self.train, self.options.train) * matmul_flops(model.blocks)
+        flops = count_tokens(self.workload.train, self.workload.options.train) * matmul_flops(model.blocks)
         return flops > _FLOPS_WORTH_MEASURING["cuda" if device_type == "cuda" else "cpu"]
 
     def planner(self, precision: Precision, hardware: Hardware) -> Planner:
-        # Under the last two, the same tokens come out differently in different examples.
-        differ = self.assumed or self.options.lora_dropout > 0 or self.checkpoint.config.depends_on_length
-        workload = Workload(self.options, self.train, self.val, share_prefixes=not differ)
-        return Planner(self.empty_model(precision), precision, workload, hardware)
+        return Planner(self.empty_model(precision), precision, self.workload, hardware)
 
     def fitting_planner(self, precision: Precision, hardware: Hardware) -> Planner:
         """Raises an error that says what would fit, if no plan does."""
@@ -75,7 +120,8 @@ class PlanInputs:
         limited = hardware.limit_bytes == (self.options.memory_limit or 0) * GIB
         remedies = [*self._remedies(precision, hardware, longest), *["a higher --memory_limit"] * limited]
         advice = f"It would fit with {', or with '.join(remedies)}." if remedies else "Choose a smaller model."
-        examples = f"For examples of up to {longest:,} tokens" if longest > 2 else "Whatever the data"
+        unit = "pairs" if self.objective.group_size == 2 else "examples"
+        examples = f"For {unit} of up to {longest:,} tokens" if self.train.lengths.max() > 2 else "Whatever the data"
         raise OptionError(
             f"This run does not fit in memory. {examples}, each device needs {planner.needed_gib():.2f} GiB and has "
             f"{hardware.limit_bytes / GIB:.2f} GiB{' (memory_limit)' * limited}. {advice}"

@@ -11,6 +11,7 @@ import numpy as np
 
 from litlora.data.batches import Packing, memory_cost
 from litlora.errors import OptionError
+from litlora.generation.engine import CAPACITY_STEP, FORWARD_TOKENS
 from litlora.model.fast_path_checks.kernels import shares_prefixes
 from litlora.model.gpt import GPT
 from litlora.model.lora import linear_layers
@@ -19,12 +20,12 @@ from litlora.options.run import Precision, WrapPolicy
 from litlora.parallel.fsdp import Sharding
 from litlora.planner.activations import ActivationChooser
 from litlora.planner.hardware import GIB, Hardware
-from litlora.planner.memory import MemoryModel
+from litlora.planner.memory import Breakdown, MemoryModel
 from litlora.planner.plan import MicroBatchPlan, Plan, StagePlan, policy_for
 from litlora.planner.search import USUAL_SHARE, Layout, Search
 from litlora.planner.stages import Cut, PipelinePacking
 from litlora.planner.timing import EIGHT_BIT_SPEED, TimeModel, matmul_flops
-from litlora.planner.workload import Workload
+from litlora.planner.workload import MOST_SAMPLED_AT_ONCE, Workload
 
 _SIZE_RATIO = 1.25  # Between the micro-batch sizes that each get their own activation checkpointing
 _WORTHWHILE_SAVING = 0.0005  # Of the peak. `optimize: memory` gives up no time for less.
@@ -36,6 +37,8 @@ _FLOPS_WORTH_COMPILING = {"cpu": 4e13, "cuda": 1e16}
 _BLOCK_FLOPS_THAT_HIDE_LAUNCHES, _MORE_LAUNCHES = 4e12, 2
 _BLOCK_FLOPS_OF_A_CAPTURE = 1.5e12
 _RARE_SHARE = 0.02  # Of the steps. If more have an example that is too long for the CUDA graphs, none are used.
+_SAMPLING_SHARE = 0.85  # Of the budget. Copying and resizing the KV cache take some more.
+_SAMPLED_LOGIT_BYTES = 20  # Sampling holds five copies of the logits in float32.
 _MUCH_SLOWER, _SECONDS_WORTH_SAYING = 2, 2  # A named policy beside `auto`'s: the factor, and the whole run's loss
 
 
@@ -49,7 +52,7 @@ class Planner:
         self._block_flops = matmul_flops(model.blocks) / len(model.blocks)  # The mean
         self._compiled = self._worth_compiling() if self._options.compile == "auto" else self._options.compile
         self.memory = MemoryModel(model, hardware, self._compiled, self._longest, self._options.optimizer_name)
-        self._timing = TimeModel(model, self.memory, hardware, self._compiled, workload.train.lengths)
+        self._timing = TimeModel(model, self.memory, hardware, self._compiled, workload)
         asked = self._options.grad_checkpoint
         self._activations = ActivationChooser(self.memory, asked, hardware.device_type, self._longest)
         self._search = Search(model, workload, hardware, self._activations, self._timing, self._may_graph)
@@ -132,11 +135,13 @@ class Planner:
         packing = workload.packing(tokens, layout.cut)
         by_stage = [self._passes(sharding, stage, tokens, budget) for stage in range(sharding.stage_count)]
         graphs = graphs and self._use_graphs(sharding, packing, [own[0] for own in by_stage], budget, sampled)
-        stages = []
+        stages, (cached_tokens, state_tokens) = [], self._sampling_cache(sharding, budget)
         for stage, own in enumerate(by_stage):
             peaks = [memory.peak(sharding, size.savers, size.tokens, stage=stage) for size in own]
             if graphs:
                 peaks.append(memory.peak(sharding, own[0].savers, *self._graphed_size(packing, replicas), stage))
+            if cached_tokens:
+                peaks.append(self._sampling_peak(sharding, stage, cached_tokens))
             blocks = len(memory.own_blocks(sharding, stage))
             stages.append(StagePlan(blocks, own, max(peaks, key=lambda peak: peak.total_gib)))
         fullest = max(stages, key=lambda stage: stage.memory.total_gib)
@@ -165,6 +170,8 @@ class Planner:
             steps=workload.steps,
             tokens=round(workload.tokens),
             estimated_seconds=seconds * workload.run_in_timed_steps,
+            cached_tokens=cached_tokens,
+            state_tokens=state_tokens,
         )
 
     def _usual_tokens(self, layout: Layout, sampled: list[int]) -> int:
@@ -193,10 +200,43 @@ class Planner:
             tokens = min(self._longest, max(math.ceil(tokens * _SIZE_RATIO), 64))
             yield tokens
 
+    # Sampling, which comes between steps and so has the activations' memory
+
+    def _sampling_cache(self, sharding: Sharding, budget: float) -> tuple[int, int]:
+        """The KV cache, in tokens, for as many of a replica's answers as fit at once. And a recurrent state's part."""
+        if not self.workload.new_tokens:
+            return 0, 0
+        stages = range(sharding.stage_count)
+        sizes = [self._cache_bytes(sharding, stage) for stage in stages]
+        state = max(math.ceil(state / token) for token, state in sizes)
+        slot = math.ceil(self._longest / CAPACITY_STEP) * CAPACITY_STEP + state
+        free = (_SAMPLING_SHARE * budget - self._sampling_peak(sharding, stage, 0).total_gib for stage in stages)
+        fitting = min(int(gib * GIB / token) for gib, (token, _) in zip(free, sizes, strict=True)) // slot
+        return slot * max(1, min(fitting, self._sampled_at_once(sharding) + bool(state))), state
+
+    def _sampling_peak(self, sharding: Sharding, stage: int, cached_tokens: int) -> Breakdown:
+        answers = self._sampled_at_once(sharding)
+        working = self.memory.without_gradients(min(FORWARD_TOKENS, answers * self._longest))
+        working += _SAMPLED_LOGIT_BYTES * answers * self.model.vocab_size
+        cache = cached_tokens * self._cache_bytes(sharding, stage)[0]
+        return replace(
+            self.memory.peak(sharding, ActivationPolicy(), 2, stage=stage), activations_gib=(working + cache) / GIB
+        )
+
+    def _sampled_at_once(self, sharding: Sharding) -> int:
+        replicas = sharding.data_parallel_size(self.hardware.ranks)
+        return min(math.ceil(self.workload.most_examples / replicas), MOST_SAMPLED_AT_ONCE)
+
+    def _cache_bytes(self, sharding: Sharding, stage: int) -> tuple[int, int]:
+        token, state = self.model.cache_bytes(self.memory.own_blocks(sharding, stage))
+        return max(token, math.ceil(state / self._longest), 1), state
+
     # CUDA graphs and compiling
 
     def _may_graph(self, sharding: Sharding, tokens: int, budget: float) -> bool:
         """A first guess for the search, which does not choose the padded shapes."""
+        if self.workload.new_tokens and self._options.cuda_graphs == "auto":
+            return False
         if not (self._options.cuda_graphs and sharding.may_graph and "cuda_graphs" in self.hardware.fast_paths):
             return False
         for stage in range(sharding.stage_count):
@@ -223,6 +263,9 @@ class Planner:
             raise OptionError("cuda_graphs needs a GPU that holds all weights and activations. Set it to auto.")
         if asked != "auto" or not possible:
             return asked is True
+        # Sampling could not use the graphs' memory. And a pair that shared no prompt would outgrow its plan.
+        if self.workload.new_tokens or (packing.rows_share == "micro-batch" and not self._graphs_share_prefixes()):
+            return False
         # A longer example drops the graphs to have their memory, and they are then captured again.
         if self._longest > tokens and statistics.mean(max(step) > tokens for step in sampled) > _RARE_SHARE:
             return False
@@ -245,11 +288,14 @@ class Planner:
         shape_cost = _BLOCK_FLOPS_OF_A_CAPTURE / self._block_flops
         if isinstance(packing, PipelinePacking):  # A graph for each pass of each micro-batch in flight
             shape_cost *= self.hardware.ranks / replicas
-        padded_longest = -(-self._longest // 64) * 64
-        sliding = [mixer for mixer in self.model.config.attentions if (mixer.window or math.inf) < padded_longest]
-        if not all(shares_prefixes(mixer, self.hardware.fast_paths) for mixer in sliding):
+        if not self._graphs_share_prefixes():
             packing = replace(packing, share_prefixes=False)
         return self.workload.padded_packing(packing, replicas, target_cost, shape_cost)
+
+    def _graphs_share_prefixes(self) -> bool:
+        padded_longest = -(-self._longest // 64) * 64
+        sliding = [mixer for mixer in self.model.config.attentions if (mixer.window or math.inf) < padded_longest]
+        return all(shares_prefixes(mixer, self.hardware.fast_paths) for mixer in sliding)
 
     def _worth_compiling(self) -> bool:
         ranks = self.hardware.ranks

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from litlora.data.batches import Entries, Packing
+from litlora.data.batches import Entries, Packing, cost_of
 from litlora.data.examples import Examples
 
 Stages = tuple[int, ...]  # The number of blocks in each
@@ -29,30 +29,31 @@ class PipelinePacking(Packing):
 
     def assign_to_ranks(self, examples: Examples, chosen: Sequence[int], ranks: int) -> list[list[Entries]]:
         """Neighbouring stages wait for each other, so the sizes rise and then fall, without jumps."""
-        count, most = self.cut.micro_batches, math.ceil(len(chosen) / ranks)
+        units = self.units(examples, chosen)
+        count, most = self.cut.micro_batches, math.ceil(len(units) / ranks)
         count = min(most, max(count, math.ceil(most / (self.max_examples or most))))
         while True:
-            groups = [group for group in self._groups(examples, chosen, count, ranks) if group]
+            groups = [group for group in self._groups(examples, units, count, ranks) if group]
             packed = [entries for group in groups for entries in Packing.assign_to_ranks(self, examples, group, 1)[0]]
             if len(packed) == len(groups) or count == most:  # Else some were too large, and left small remainders.
                 break
             count = min(most, count + math.ceil((len(packed) - len(groups)) / (2 * ranks)))
-        packed.sort(key=lambda entries: -sum(entry.cost for entry in entries))
+        packed.sort(key=lambda entries: -cost_of(entries))
         packed += [[] for _ in range(-len(packed) % ranks)]
         by_replica = (packed[replica::ranks] for replica in range(ranks))
         return [own[1::2][::-1] + own[::2] for own in by_replica]
 
-    def _groups(self, examples: Examples, chosen: Sequence[int], count: int, ranks: int) -> list[list[int]]:
-        """From the longest example on, each goes where the most room is left."""
-        lengths = {example: (span := examples.span(example)).stop - span.start for example in chosen}
+    def _groups(self, examples: Examples, units: list[list[int]], count: int, ranks: int) -> list[list[int]]:
+        """From the longest example or row on, each goes where the most room is left."""
+        sized = [(sum(span.stop - span.start for span in map(examples.span, unit)), unit) for unit in units]
         shares = [min(index + 1, count - index, self.cut.taper) for index in range(count)] * ranks
-        unit = sum(lengths[example] for example in chosen) / sum(shares)
-        filled = sorted((-share * unit, index) for index, share in enumerate(shares))
+        per_share = sum(size for size, _ in sized) / sum(shares)
+        filled = sorted((-share * per_share, index) for index, share in enumerate(shares))
         groups: list[list[int]] = [[] for _ in shares]
-        for example in sorted(chosen, key=lambda example: -lengths[example]):
+        for size, unit in sorted(sized, key=lambda each: -each[0]):
             excess, index = filled[0]
-            groups[index].append(example)
-            heapq.heapreplace(filled, (excess + lengths[example], index))
+            groups[index] += unit
+            heapq.heapreplace(filled, (excess + size, index))
         return groups
 
 

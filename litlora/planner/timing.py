@@ -16,7 +16,7 @@ from litlora.parallel.fsdp import Sharding
 from litlora.planner.hardware import Hardware
 from litlora.planner.memory import MemoryModel
 from litlora.planner.speeds import Speeds
-from litlora.planner.workload import Step
+from litlora.planner.workload import Step, Workload
 
 Cost = NDArray[np.float64]  # Seconds: the device's for a micro-batch, for each token and for each target; the host's
 PolicyOf = Callable[[int, int], ActivationPolicy]  # Given a stage and a micro-batch's tokens
@@ -40,20 +40,22 @@ _SPECTRAL_BYTES, _SPECTRAL_FLOPS = 120, 45  # More, for each value of an adapter
 class TimeModel:
     """A CPU does one thing after the other. A GPU takes the longest of its kernels, its host and its link."""
 
-    def __init__(
-        self, model: GPT, memory: MemoryModel, hardware: Hardware, compiled: bool, lengths: NDArray[np.int64]
-    ) -> None:
+    def __init__(self, model: GPT, memory: MemoryModel, hardware: Hardware, compiled: bool, workload: Workload) -> None:
+        self._workload = workload
         self._model, self._memory, self._hardware, self._compiled = model, memory, hardware, compiled
         self._speeds: Speeds = hardware.speeds_for(model.dtypes.weights)
         self._device = "cpu" if hardware.device_type == "cpu" else "gpu"
-        self._mean_keys = functools.cache(functools.partial(_mean_keys, lengths))
+        self._mean_keys = functools.cache(functools.partial(_mean_keys, workload.train.lengths))
         self._block_costs = functools.cache(self._find_block_costs)
 
     def step_seconds(self, sharding: Sharding, steps: Sequence[Step], policy_of: PolicyOf, graphed: bool) -> float:
         """The mean over these steps."""
         passes = functools.cache(functools.partial(self._passes, sharding))
         run = self._pipelined_seconds if sharding.stages else self._accumulating_seconds
-        slowest = [max(run(sharding, own, policy_of, passes, graphed) for own in step) for step in steps]
+        slowest = [
+            max(run(sharding, own, policy_of, passes, graphed) + self._preparing_seconds(sharding, own) for own in step)
+            for step in steps
+        ]
         last = max(self._optimizer_seconds(sharding, stage) for stage in range(sharding.stage_count))
         return sum(slowest) / len(steps) + last
 
@@ -62,6 +64,22 @@ class TimeModel:
     ) -> float:
         """For one micro-batch's forward and backward pass."""
         return self._seconds(np.add(*self._passes(sharding, stage, policy)), shape, graphed)
+
+    def _preparing_seconds(self, sharding: Sharding, shapes: Sequence[Shape]) -> float:
+        """The forward passes that an objective adds: those of its reference model, and sampling."""
+        workload = self._workload
+        if not (workload.extra_forward_passes or workload.new_tokens):
+            return 0.0
+        speeds, weights, policy = self._speeds, self._memory.sharding_bytes(sharding), ActivationPolicy()
+        cost = sum(self._passes(sharding, stage, policy)[0] for stage in range(sharding.stage_count))
+        cost = cost - self._head_cost / 2  # Without its gradient
+        gathered = weights.gathered(policy, first=False)  # For both passes
+        fetching = gathered.received / self._link(sharding.shard_ranks) + gathered.number / speeds.collectives
+        fetching = (fetching + weights.copied_per_micro_batch / speeds.offload) / 2
+        whole = sum(self._seconds(cost, shape, False, fetching) for shape in shapes) / sharding.stage_count
+        answers = sum(shape.segments for shape in shapes)
+        decoding = self._seconds(cost, Shape(answers, answers), sharding.holds_all_weights, fetching)
+        return workload.extra_forward_passes * whole + workload.new_tokens * decoding
 
     def _accumulating_seconds(
         self, sharding: Sharding, shapes: Sequence[Shape], policy_of: PolicyOf, passes: Callable, graphed: bool

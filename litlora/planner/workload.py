@@ -11,14 +11,18 @@ from litlora.data.batches import (
     Entries,
     GlobalBatch,
     Packing,
+    RowsShare,
     Shape,
     choose_shapes,
+    cost_of,
     count_steps,
     count_tokens,
     global_batches,
+    largest_pair,
     shape_of,
 )
-from litlora.data.examples import Examples
+from litlora.data.examples import DataKind, Examples
+from litlora.objectives import Objective, Supervised
 from litlora.options.run import FinetuneOptions
 from litlora.planner.stages import Cut, PipelinePacking
 
@@ -26,6 +30,13 @@ Step = Sequence[Sequence[Shape]]  # The micro-batches of each replica
 _SAMPLED_STEPS, _TIMED_STEPS, _TIMED_EXAMPLES = 200, 16, 192
 # Of the tokens. Under prefix sharing, a padded micro-batch copies its keys by index even if it shares none.
 _LEAST_SHARED_FRACTION = 0.03
+_ROWS_SHARE: dict[DataKind, RowsShare] = {
+    "answers": "nothing",
+    "pairs": "micro-batch",
+    "labelled": "rank",
+    "prompts": "rank",
+}
+MOST_SAMPLED_AT_ONCE = 256  # On one rank
 
 
 @dataclass(frozen=True)
@@ -34,11 +45,22 @@ class Workload:
     train: Examples
     val: Examples | None
     share_prefixes: bool
+    objective: Objective = field(default_factory=Supervised)
+    new_tokens: int = 0  # If the answers are sampled, the most in one. The examples then stand in for the samples.
     _timed: dict[tuple[Packing, int], list[Step]] = field(default_factory=dict)
 
     @cached_property
     def longest(self) -> int:
-        return max(int(examples.lengths.max()) for examples in (self.train, self.val) if examples is not None)
+        """Of what can't be split between micro-batches: an example, or a pair."""
+        splits = [examples for examples in (self.train, self.val) if examples is not None]
+        if self.objective.group_size == 2:
+            return max(largest_pair(examples, self.share_prefixes) for examples in splits)
+        return max(int(examples.lengths.max()) for examples in splits)
+
+    @property
+    def extra_forward_passes(self) -> int:
+        """Of each step, without gradients: the reference model's, and two for KTO's estimate of the KL divergence."""
+        return ("reference" in self.objective.columns) + 2 * ("kl" in self.objective.columns)
 
     @cached_property
     def steps(self) -> int:
@@ -53,13 +75,14 @@ class Workload:
 
     @cached_property
     def most_examples(self) -> int:
-        """In one step."""
-        return max(len(batch.examples) for batch in self._first_steps)
+        """In one step. A pair counts as one."""
+        return max(len(batch.examples) for batch in self._first_steps) // self.objective.group_size
 
     def packing(self, max_tokens: int, cut: Cut | None = None) -> Packing:
         """With a `cut`, for a pipeline."""
         settings = max_tokens, self.options.train.micro_batch_size, self.share_prefixes
-        return Packing(*settings) if cut is None else PipelinePacking(*settings, cut=cut)
+        share = _ROWS_SHARE[self.objective.data]
+        return Packing(*settings, (), share) if cut is None else PipelinePacking(*settings, (), share, cut=cut)
 
     def sampled_sizes(self, packing: Packing, ranks: int) -> list[list[int]]:
         """The `micro_batch_sizes` of each of the first steps."""
@@ -114,6 +137,4 @@ class Workload:
 
 def micro_batch_sizes(by_rank: list[list[Entries]]) -> list[int]:
     """The size of each micro-batch of a step, on the rank where it is largest."""
-    return [
-        max(sum(entry.cost for entry in entries) for entries in together) for together in zip(*by_rank, strict=True)
-    ]
+    return [max(map(cost_of, together)) for together in zip(*by_rank, strict=True)]

@@ -70,7 +70,12 @@ def render_page(summary: Summary, page: Page) -> str:
         summary=summary,
         page=page,
         figures=_figures(summary),
-        curves=[_loss(summary), chart("Learning rate", "step", rates), chart("Tokens per second", "step", speeds)],
+        curves=[
+            _loss(summary),
+            *_metric_charts(summary),
+            chart("Learning rate", "step", rates),
+            chart("Tokens per second", "step", speeds),
+        ],
         data={split.capitalize(): _describe_lengths(counts) for split, counts in page.lengths.items()},
         lengths=_histogram(page.lengths),
         plan={label: str(summary["plan"][name]).lower() for name, label in _PLAN_LABELS.items()},
@@ -98,10 +103,13 @@ def _figures(summary: Summary) -> dict[str, str]:
     policy, peak = plan["wrap_policy"], max(rank["peak_gib"] for rank in ranks)
     without_fsdp = {"none": ", each with a replica of the model", "pipeline": ", each with a stage of a pipeline"}
     parallelism = without_fsdp.get(policy, f", FSDP with wrap_policy {policy}")
+    alike = [v for v in validations if v["rows"] == validations[-1]["rows"]]
+    names = [name for name in list(summary["train_metrics"])[:2] if alike]
     return {
         "Optimizer steps": f"{summary['steps']:,}{skipped}{ending}",
         "Training loss": _first_to_last(summary["train_loss"]),
-        "Validation loss": _first_to_last([v["loss"] for v in validations if v["rows"] == validations[-1]["rows"]]),
+        "Validation loss": _first_to_last([v["loss"] for v in alike]),
+        **{f"Validation {name}": _first_to_last([v["metrics"].get(name, math.nan) for v in alike]) for name in names},
         "Tokens": f"{summary['tokens']:,}, with the loss taken on {summary['trained_tokens']:,}",
         "Throughput": f"{summary['tokens_per_second']:,.0f} tokens/s for {summary['train_seconds']:,.1f} s",
         "Devices": f"{len(ranks)}{parallelism if len(ranks) > 1 else ''}",
@@ -118,13 +126,23 @@ def _first_to_last(losses: Sequence[float]) -> str:
 
 
 def _loss(summary: Summary) -> Chart | None:
-    losses, validations = summary["train_loss"], summary["validations"]
-    train = Series("training", range(1, len(losses) + 1), losses)
+    return _curve("Loss", summary["train_loss"], summary["validations"])
+
+
+def _metric_charts(summary: Summary) -> list[Chart | None]:
+    def validations(name: str) -> list[Summary]:
+        return [v | {"loss": v["metrics"][name]} for v in summary["validations"] if name in v["metrics"]]
+
+    return [_curve(name, values, validations(name)) for name, values in summary["train_metrics"].items()]
+
+
+def _curve(title: str, values: Sequence[float], validations: Sequence[Summary]) -> Chart | None:
+    train = Series("training", range(1, len(values) + 1), values)
     most = max((v["rows"] for v in validations), default=0)  # Losses over other rows can't be compared.
     groups = {"validation": [v for v in validations if v["rows"] == most]}
     groups["validation (subset)"] = [v for v in validations if v["rows"] < most]
     vals = [Series(name, [v["step"] for v in vs], [v["loss"] for v in vs], "dots") for name, vs in groups.items()]
-    return chart("Loss", "step", train, *vals, from_zero=False)
+    return chart(title, "step", train, *vals, from_zero=False)
 
 
 def _describe_lengths(counts: NDArray[np.int64]) -> str:

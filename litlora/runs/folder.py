@@ -30,7 +30,7 @@ ROW_FILES = {"path": "data.jsonl", "val_path": "val_data.jsonl"}  # Rows that ca
 LOGS = "logs"
 RECORD_FILE, SAMPLES_FILE, LOCK_FILE = f"{LOGS}/run.json", f"{LOGS}/samples.json", f"{LOGS}/.lock"
 SWEEP_FILE, SWEEP_REPORT_FILE = f"{LOGS}/sweep.json", "sweep.html"
-TRAINED_PROMPTS_FILE = f"{LOGS}/trained_prompts.bin"
+TRAINED_PROMPTS_FILE, COMPLETIONS_FILE = f"{LOGS}/trained_prompts.bin", f"{LOGS}/completions.jsonl"
 
 # Inside `final/` and each checkpoint
 RECIPE_FILE = "hyperparameters.yaml"

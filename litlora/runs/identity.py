@@ -11,6 +11,7 @@ from litlora.checkpoint.folder import WeightedCheckpoint
 from litlora.data.examples import Examples
 from litlora.data.prepare import TemplateState
 from litlora.files import read_json
+from litlora.options.parser import group_values
 from litlora.options.run import USUAL_ADAMW_RATE, FinetuneOptions, OptimizerOptions
 
 # Options and groups that may change when a run is resumed. All others may not, so a new option is safe by default.
@@ -124,9 +125,11 @@ def _flat(options: FinetuneOptions) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in vars(options).items():
         if dataclasses.is_dataclass(value):
-            flat |= {f"{name}.{key}": item for key, item in vars(value).items()}
+            flat |= {f"{name}.{key}": item for key, item in group_values(value).items()}
         elif name != "access_token":
             flat[name] = value
+    # By name alone, so that a run resumes once a reward's file has been corrected or moved.
+    flat["objective.rewards"] = [each.rpartition(":")[2] for each in options.objective.rewards or ()] or None
     return json.loads(json.dumps(flat))  # As it will be read back: tuples become lists.
 
 
@@ -134,6 +137,6 @@ def _describe(examples: Examples | None) -> str:
     if examples is None:
         return "absent"
     digest = hashlib.sha256()
-    for array in (examples.tokens, examples.trained, examples.example_bounds, examples.row_bounds):
+    for array in (examples.tokens, examples.trained, examples.example_bounds, examples.row_bounds, examples.values):
         digest.update(array.data)
     return f"{examples.row_count} rows of {len(examples.tokens)} tokens (digest {digest.hexdigest()[:16]})"

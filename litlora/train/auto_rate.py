@@ -12,6 +12,7 @@ from litlora.data.batches import count_steps
 from litlora.data.examples import Examples
 from litlora.errors import OptionError
 from litlora.model.config import Dtypes, GPTConfig, LoRAConfig
+from litlora.objectives import objective_of
 from litlora.options.run import FinetuneOptions, method_defaults
 
 _SAMPLED_WEIGHTS, _SAMPLED_ROWS = 64, 64
@@ -30,8 +31,10 @@ def _auto_rate(options: FinetuneOptions, checkpoint: WeightedCheckpoint, train: 
         return method_defaults(options.method, options.random_weights)["optimizer.lr"]
     steps = count_steps(train, options.train)
     epochs = steps / math.ceil(train.epoch_rows / options.train.global_batch_size)
-    # An objective other than supervised training multiplies its own factor in here.
+    objective = objective_of(options)
+    epochs = 1 if objective.data == "prompts" else epochs  # Fresh samples can't be learned by heart.
     rate = weight_scale(checkpoint) * relative_rate(checkpoint.config, options.lora_r, steps, epochs)
+    rate *= objective.rate_factor
     if options.optimizer_name == "adamw":  # Unlike the spectral optimizer's, its steps grow with the adapter's scale.
         scale = LoRAConfig(
             rank=options.lora_r, alpha=options.lora_alpha or options.lora_r, rank_stabilised=options.lora_rslora

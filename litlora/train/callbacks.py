@@ -1,4 +1,4 @@
-"""A user's callbacks and metrics.
+"""A user's callbacks, metrics and rewards.
 
 They run in the caller's process, where rank 0 sends them what they need. So they may be lambdas or closures of a
 notebook, what they record is there afterwards, and they run once however many ranks there are.
@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from litlora.errors import OptionError, TrainingError
+from litlora.options.objective import name_of
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.launch import Report, Request
 from litlora.parallel.watchdog import heartbeat
 from litlora.train.metrics import Metrics
+from litlora.train.rewards import Rewarded, RewardFailed, Rewards, ToReward
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -65,16 +67,19 @@ class UserFunctions:
     ) -> None:
         self.callbacks = _functions("callbacks", callbacks)
         functions = _functions("metrics", metrics.values() if isinstance(metrics, Mapping) else metrics)
-        names = list(map(str, metrics)) if isinstance(metrics, Mapping) else list(map(_name, functions))
+        names = list(map(str, metrics)) if isinstance(metrics, Mapping) else list(map(name_of, functions))
         if len(set(names)) < len(names) or "<lambda>" in names:
             raise OptionError('Each metric needs a name of its own. Give them as metrics={"name": function}.')
         self.metrics = dict(zip(names, functions, strict=True))
-        self.error: Exception | None = None
+        self.rewards: Rewards | None = None
+        self.error: BaseException | None = None
 
     def serving(self, report: Report) -> Report:
         def answer_or_report(message: object) -> object:
             if isinstance(message, _Notify):
                 return self._notify(message.event)
+            if isinstance(message, ToReward):
+                return self._reward(message)
             return self._score(message) if isinstance(message, _Score) else report(message)
 
         return answer_or_report
@@ -84,7 +89,7 @@ class UserFunctions:
             try:
                 callback(event)
             except Exception as error:
-                return self._failure(f"The callback {_name(callback)}", error)
+                return self._failure(f"The callback {name_of(callback)}", error)
         return event.stopped
 
     def _score(self, texts: _Score) -> dict[str, float] | _Failure:
@@ -96,6 +101,14 @@ class UserFunctions:
             except Exception as error:
                 return self._failure(f"The metric {name}", error)
         return scores
+
+    def _reward(self, request: ToReward) -> Rewarded | _Failure:
+        assert self.rewards is not None
+        try:
+            return self.rewards(request)
+        except RewardFailed as failure:
+            self.error = failure.__cause__
+            return _Failure(str(failure))
 
     def _failure(self, subject: str, error: Exception) -> _Failure:
         self.error = error
@@ -129,6 +142,9 @@ class Callbacks:
     def score(self, prompts: list[str], expected: list[str], answers: list[str]) -> dict[str, float]:
         return self._ask(_Score(prompts, expected, answers))
 
+    def reward(self, request: ToReward) -> Rewarded:
+        return self._ask(request)
+
     def _ask(self, request: Request) -> Any:
         reply = self._ranks.gather(self._wait_for(request) if self._ranks.index == 0 else None)[0]
         if isinstance(reply, _Failure):
@@ -159,7 +175,7 @@ def _functions(option: str, given: Any) -> list[Any]:
         if not callable(function) or isinstance(function, type) or not _accepts(function, count):
             raise OptionError(f"{option} is a list of functions that take {takes}, but it holds {function!r:.60}.")
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):  # A call would run nothing.
-            raise OptionError(f"{_name(function)} in {option} is async or a generator. Give an ordinary function.")
+            raise OptionError(f"{name_of(function)} in {option} is async or a generator. Give an ordinary function.")
     return functions
 
 
@@ -177,11 +193,6 @@ def _takes_prompts(metric: Metric) -> bool:
         return "prompts" in inspect.signature(metric).parameters
     except ValueError:  # Some built-in functions have no signature.
         return False
-
-
-def _name(function: object) -> str:
-    function = getattr(function, "func", function)  # Of a functools.partial
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def _scores(name: str, result: Any) -> dict[str, float]:

@@ -54,6 +54,7 @@ class DivergenceDetector:
         return bool(self.found or self._skips_in_a_row or self._high_in_a_row)
 
     def add(self, loss: float, gradient_norm: float) -> None:
+        """`loss` is a cross-entropy, or NaN if the step has none."""
         self._step += 1
         self._skips_in_a_row = 0 if math.isfinite(gradient_norm) else self._skips_in_a_row + 1
         if self._skips_in_a_row:
@@ -93,11 +94,11 @@ def explain_divergence(
     divergence: Divergence,
     inputs: PlanInputs,
     precision: str,
-    mean_loss: Callable[[Examples, Sequence[int]], float],
+    cross_entropy: Callable[[Examples, Sequence[int]], float],
     name_rows: Callable[[Sequence[int]], str],
     out_dir: Path,
 ) -> str:
-    """The likely cause, the rows involved and the last good checkpoint. Every rank calls this, for `mean_loss`."""
+    """The likely cause, the rows involved and the last good checkpoint. Every rank calls this, for `cross_entropy`."""
     options, first, last = inputs.options, divergence.steps[0], divergence.steps[-1]
     clipping = ", and set --train.max_norm 1" if options.train.max_norm is None else ""
     name = "--optimizer.name spectral and " * (options.optimizer_name == "spectral")  # A rate alone means AdamW.
@@ -111,14 +112,15 @@ def explain_divergence(
 
     if divergence.kind == "chance":
         before, chance = max(1, first - 1), math.log(inputs.checkpoint.config.vocab_size)
+        figure = "loss" if inputs.objective.is_supervised else f"cross-entropy ({inputs.objective.cross_entropy})"
         message = (
-            f"The loss climbed from {divergence.best_loss:.2f} to the level of guessing at step {first}, "
+            f"The {figure} climbed from {divergence.best_loss:.2f} to the level of guessing at step {first}, "
             f"and stayed there for {len(divergence.steps)} steps (uniform guessing gives {chance:.2f}). {lower_rate} "
             f"Step {before}, just before that, had {name_rows(examples_of(before))}."
         )
     else:
         tried = examples_of(last)[:_TRIED_EXAMPLES]
-        bad = [example for example in tried if not math.isfinite(mean_loss(inputs.train, [example]))]
+        bad = [example for example in tried if not math.isfinite(cross_entropy(inputs.train, [example]))]
         never_finite = first == 1 and last == len(divergence.steps)
         if never_finite:
             message = f"No step had a finite gradient in precision {precision}."

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.checkpoint.folder import WeightedCheckpoint
@@ -20,6 +21,7 @@ from litlora.runs.identity import Identity
 from litlora.runs.state import State
 from litlora.train.result import Result
 
+Split = Literal["train", "val"]
 _ROW_NUMBERS, _NAMED_ROWS = "row_numbers.npy", 32
 
 
@@ -48,7 +50,7 @@ class Job:
     def val(self) -> Examples | None:
         return Examples.open(self.examples_dir / "val") if (self.examples_dir / "val").exists() else None
 
-    @property
+    @cached_property
     def inputs(self) -> PlanInputs:
         return PlanInputs(self.options, self.checkpoint, self.train, self.val, tokens=tuple(self.tokenizer.trained))
 
@@ -58,10 +60,12 @@ class Job:
             raise self.early_outcome
         return self.early_outcome
 
+    def row_numbers(self, split: Split, examples: Sequence[int]) -> NDArray[np.int64]:
+        """Those that `inspect_data` gives their rows."""
+        return np.load(self.examples_dir / split / _ROW_NUMBERS, mmap_mode="r")[getattr(self, split).rows_of(examples)]
+
     def name_rows(self, examples: Sequence[int]) -> str:
-        """Training examples, by the numbers that `inspect_data` gives their rows."""
-        rows = np.searchsorted(self.train.row_bounds, examples, side="right") - 1
-        numbers = np.unique(np.load(self.examples_dir / _ROW_NUMBERS, mmap_mode="r")[rows]).tolist()
+        numbers = np.unique(self.row_numbers("train", examples)).tolist()
         more = f" and {len(numbers) - _NAMED_ROWS} more" if len(numbers) > _NAMED_ROWS else ""
         return f"row{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_NAMED_ROWS]))}{more}"
 
@@ -69,10 +73,10 @@ class Job:
 def save_examples(folder: Path, data: PreparedData) -> None:
     """Fill a job's `examples_dir`."""
     try:
-        data.train.save(folder / "train")
-        np.save(folder / _ROW_NUMBERS, data.traced_train.row_numbers)
-        if data.val is not None:
-            data.val.save(folder / "val")
+        for split, traced in {"train": data.traced_train, "val": data.traced_val}.items():
+            if traced is not None:
+                traced.examples.save(folder / split)
+                np.save(folder / split / _ROW_NUMBERS, traced.row_numbers)
     except OSError as error:
         raise OptionError(
             f"Can't keep the tokens in {folder}: {error.strerror or error}. Point TMPDIR at a disk with room."

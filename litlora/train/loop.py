@@ -10,12 +10,13 @@ from torch import Tensor
 
 from litlora.batch import Batch
 from litlora.data.batches import GlobalBatch, count_steps, global_batches
+from litlora.objectives import Objective
 from litlora.parallel.fsdp import kept_unsharded
 from litlora.parallel.launch import Report, StopRequest
 from litlora.parallel.watchdog import heartbeat
+from litlora.train.batch_source import BatchSource
 from litlora.train.callbacks import Callbacks
 from litlora.train.checkpointer import Checkpointer
-from litlora.train.loss import summed_loss
 from litlora.train.metrics import Metrics
 from litlora.train.optimizer import AdapterOptimizer, learning_rate
 from litlora.train.out_of_memory import retry_if_out_of_memory
@@ -28,6 +29,7 @@ from litlora.train.validation import Validator
 
 def fit(
     trainer: Trainer,
+    source: BatchSource,
     metrics: Metrics,
     validator: Validator,
     checkpointer: Checkpointer,
@@ -40,7 +42,7 @@ def fit(
     options, data, ranks = trainer.inputs.options, trainer.inputs.train, trainer.ranks
     steps, slowdowns = count_steps(data, options.train), SlowdownDetector(data.lengths, ranks, metrics, report)
 
-    for global_batch in itertools.islice(global_batches(data, options.train, options.data_seed), metrics.step, until):
+    for rows in itertools.islice(global_batches(data, options.train, options.data_seed), metrics.step, until):
         if validator.is_due():
             validator.run()
         with metrics.waiting:
@@ -48,14 +50,16 @@ def fit(
         if ending := _reason_to_stop(statuses, validator, callbacks, metrics, options.train.max_time):
             return ending
         checkpointer.save_if_due(statuses[0].seconds)
-        slowdowns.check(statuses[0].seconds, trainer.plan)
+        if not trainer.inputs.generations:  # The speed of sampling changes with what the model writes.
+            slowdowns.check(statuses[0].seconds, trainer.plan)
 
+        global_batch = source.complete(rows)  # With the reference model's log-probabilities, or samples and rewards
         accumulate = functools.partial(accumulate_gradients, trainer, global_batch, metrics)
         micro_batches = retry_if_out_of_memory(accumulate, trainer, global_batch.step, metrics.waiting, report)
         lr = learning_rate(global_batch.step, steps, options)
         with metrics.waiting:  # Mostly for the all-reduce of the gradients
-            loss_and_norm = trainer.optimizer.step(global_batch.trained_tokens, lr)
-        metrics.log_step(global_batch, micro_batches, lr, loss_and_norm)
+            norm_and_sums = trainer.optimizer.step(trainer.objective.count(global_batch), lr)
+        metrics.log_step(global_batch, micro_batches, lr, norm_and_sums)
         slowdowns.record(global_batch)
         callbacks.notify("step")
     return "complete"
@@ -65,6 +69,8 @@ def accumulate_gradients(trainer: Trainer, global_batch: GlobalBatch, metrics: M
     """Gradient accumulation over this rank's micro-batches of one step. Returns their number."""
     with metrics.preparing:
         micro_batches = trainer.micro_batches(global_batch)
+    if not micro_batches:  # No sample had an advantage.
+        return 0
     if isinstance(trainer, PipelineTrainer):  # Its stages work on several micro-batches at once.
         trainer.accumulate_together(micro_batches, metrics.waiting)  # The last stage calls `forward_backward`.
     else:
@@ -76,16 +82,16 @@ def accumulate_gradients(trainer: Trainer, global_batch: GlobalBatch, metrics: M
 
 
 def forward_backward(
-    fabric: Fabric, optimizer: AdapterOptimizer, model: Callable[[Batch], Tensor], batch: Batch
+    fabric: Fabric, optimizer: AdapterOptimizer, objective: Objective, model: Callable[[Batch], Tensor], batch: Batch
 ) -> None:
-    """Add one micro-batch's gradients and loss to the optimizer's sums, which it divides by the step's token count.
+    """Add one micro-batch's gradients and loss to the optimizer's sums, which it divides by the objective's count.
 
     A CUDA graph may record this function, so it must not read a tensor on the host.
     """
-    loss = summed_loss(model(batch))
+    sums = objective.summed(model(batch), batch)  # The loss, then its metrics
     with optimizer.accumulating():
-        fabric.backward(loss * optimizer.loss_scale)
-    optimizer.loss_sum.add_(loss.detach())
+        fabric.backward(sums[0] * optimizer.loss_scale)
+    optimizer.figures.add_(sums.detach())
 
 
 class RankStatus(NamedTuple):

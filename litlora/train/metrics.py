@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from litlora.data.batches import GlobalBatch
 from litlora.model.gpt import GPT
+from litlora.objectives import Objective
 from litlora.parallel.fabric import all_gather, reduce_scatter
 from litlora.parallel.launch import Report
 from litlora.planner.hardware import GIB
@@ -25,7 +26,15 @@ from litlora.train.memory import peak_bytes
 from litlora.train.result import Seconds, Validation
 
 _LINE_SECONDS = 1.0
-_SCORE = "val_metric_"  # Before a score's name in a row, so that no name can replace one of the row's own figures
+_VALIDATED = "val_"  # Before each figure of a validation
+_SCORE = "metric_"  # And then before the name of a user's score, so that it can't replace another figure
+# A row's own figures. The others are the objective's metrics.
+OF_A_STEP = (
+    *("step", "epoch", "iter", "learning_rate", "tokens", "trained_tokens", "loss", "grad_norm", "train_seconds"),
+    *("iter_time", "tokens_per_second", "data_time", "compute_time", "wait_time"),
+)
+OF_A_VALIDATION = ("loss", "ppl", "rows", "time")
+_PRINTED = 2  # Of the objective's metrics, the first
 
 
 class Stopwatch:
@@ -130,6 +139,7 @@ class Metrics:
     def __init__(
         self,
         fabric: Fabric,
+        objective: Objective,
         steps: int,
         log_interval: int | None,
         history: list[MetricsRow],  # Up to the checkpoint that the run resumes from
@@ -139,7 +149,7 @@ class Metrics:
         report: Report,
     ) -> None:
         self._fabric, self._log_interval, self._name_rows, self._report = fabric, log_interval, name_rows, report
-        self.steps, self.divergence = steps, divergence
+        self.steps, self.divergence, self._objective = steps, divergence, objective
         self.history: list[MetricsRow] = []
         self.validations: list[Validation] = []
         self.skipped_steps, self.save_seconds = 0, 0.0
@@ -181,9 +191,15 @@ class Metrics:
         return min(losses, key=losses.__getitem__, default=None) == self.step
 
     def comparable_val_losses(self) -> dict[int, float]:
-        """By step, of the validations after step 0 that read the same rows as the latest."""
+        """By step, of the validations after step 0 that read the same rows as the latest. The lowest is the best."""
         alike = (found for found in self.validations if found.step and found.rows == self.validations[-1].rows)
-        return {found.step: math.inf if math.isnan(found.loss) else found.loss for found in alike}
+        return {found.step: self._objective.badness(found.metrics | {"loss": found.loss}) for found in alike}
+
+    def step_metrics(self) -> dict[str, list[float]]:
+        """The objective's, for every step."""
+        rows = self.step_rows
+        names = dict.fromkeys(name for row in rows for name in row if name not in OF_A_STEP)
+        return {name: [row.get(name, math.nan) for row in rows] for name in names}
 
     def seconds_by_activity(self) -> Seconds:
         columns = ("data_time", "compute_time", "wait_time", "val_time")
@@ -202,25 +218,32 @@ class Metrics:
         self._paused_waits += self.waiting.seconds - waited
         self._began, self._paused_at = self._began + time.perf_counter() - self._paused_at, None
 
-    def log_step(self, global_batch: GlobalBatch, micro_batches: int, lr: float, loss_and_norm: Tensor) -> None:
+    def log_step(self, global_batch: GlobalBatch, micro_batches: int, lr: float, norm_and_sums: Tensor) -> None:
         self.step, self.micro_batches = global_batch.step, self.micro_batches + micro_batches
         self.tokens += global_batch.tokens
         self.trained_tokens += global_batch.trained_tokens
         row = {"step": self.step, "epoch": global_batch.epoch, "iter": self.micro_batches, "learning_rate": lr}
         row |= {"tokens": self.tokens, "trained_tokens": self.trained_tokens}
-        self._unread.append((global_batch, row, loss_and_norm))
+        self._unread.append((global_batch, row | dict(global_batch.figures), norm_and_sums))
         if self._line_is_due():
             self.read_losses()
             self._print_line(self.history[-1])
 
-    def log_validation(self, loss: float, rows: int, all_rows: int, seconds: float, scores: dict[str, float]) -> None:
-        perplexity = torch.tensor(loss).exp().item()
-        row = {"step": self.step, "val_loss": loss, "val_ppl": perplexity, "val_rows": rows, "val_time": seconds}
-        self._add([row | {_SCORE + name: score for name, score in scores.items()}])
+    def log_validation(
+        self, figures: dict[str, float], rows: int, all_rows: int, seconds: float, scores: dict[str, float]
+    ) -> None:
+        """`figures` are the objective's loss and metrics, and `scores` the user's."""
+        shown = _first_metrics(figures)
+        if self._objective.is_supervised:
+            shown["perplexity"] = figures["ppl"] = torch.tensor(figures["loss"]).exp().item()
+        row = {_VALIDATED + name: value for name, value in (figures | {"rows": rows, "time": seconds}).items()}
+        row = {"step": self.step} | row
+        self._add([row | {_VALIDATED + _SCORE + name: score for name, score in scores.items()}])
         part = f" | {rows:,} of {all_rows:,} rows" if rows < all_rows else ""
-        scored = "".join(f" | {name} {score:.4g}" for name, score in scores.items())
-        figures = f"val loss {loss:.3f} | perplexity {perplexity:.4g}{scored} | {_duration(seconds)}"
-        self._report(f"Validation | step {self.step} | {figures}{part}")
+        scored = "".join(f" | {name} {score:.4g}" for name, score in (*shown.items(), *scores.items()))
+        self._report(
+            f"Validation | step {self.step} | val loss {figures['loss']:.3f}{scored} | {_duration(seconds)}{part}"
+        )
 
     def read_losses(self) -> None:
         """Fetch the pending steps' losses from the device, which waits for it, and add them to the history."""
@@ -230,15 +253,15 @@ class Metrics:
         now = self._now()
         span, self._at_last_read = now.since(self._at_last_read), now
         timing = {
-            "iter_time": span.seconds / span.micro_batches,
+            "iter_time": span.seconds / max(span.micro_batches, 1),
             "tokens_per_second": span.tokens / span.seconds,
             "data_time": span.data_seconds / span.steps,
             "compute_time": max(0.0, span.seconds - span.data_seconds - span.wait_seconds) / span.steps,
             "wait_time": span.wait_seconds / span.steps,
         }
         self._unread[-1][1]["train_seconds"] = now.seconds  # The device is known to have finished only this step.
-        for (global_batch, row, _), (loss, norm) in zip(self._unread, outcomes, strict=True):
-            row |= {"loss": loss, "grad_norm": norm, **timing}
+        for (global_batch, row, _), (norm, *sums) in zip(self._unread, outcomes, strict=True):
+            row |= {**self._objective.means(sums, self._objective.count(global_batch)), "grad_norm": norm, **timing}
             if not math.isfinite(norm):
                 rows = self._name_rows(global_batch.examples)
                 self._report(f"Step {row['step']} was skipped, because its gradient was not finite. It had {rows}.")
@@ -251,10 +274,13 @@ class Metrics:
         for row in rows:
             self._fabric.log_dict(row, step=int(row["step"]))
             if "loss" in row:
-                self.divergence.add(row["loss"], row["grad_norm"])
+                self.divergence.add(row.get(self._objective.cross_entropy or "", math.nan), row["grad_norm"])
                 self.skipped_steps += not math.isfinite(row["grad_norm"])
             else:
-                scores = {name.removeprefix(_SCORE): score for name, score in row.items() if name.startswith(_SCORE)}
+                named = {name.removeprefix(_VALIDATED): value for name, value in row.items() if name != "step"}
+                scores = {
+                    name.removeprefix(_SCORE): value for name, value in named.items() if name not in OF_A_VALIDATION
+                }
                 self.validations.append(Validation(int(row["step"]), row["val_loss"], int(row["val_rows"]), scores))
         for logger in self._fabric.loggers:
             logger.save()
@@ -275,6 +301,7 @@ class Metrics:
         parts = [
             f"step {self.step}/{self.steps}",
             f"loss {row['loss']:.3f}",
+            *(f"{name} {value:.3g}" for name, value in _first_metrics(row).items()),
             f"lr {row['learning_rate']:.1e}",
             f"{_duration(span.seconds / span.steps)}/step",
             f"{span.tokens / span.seconds:,.0f} tok/s",
@@ -287,6 +314,10 @@ class Metrics:
         return Snapshot(
             self.seconds, self.step, self.micro_batches, self.tokens, self.preparing.seconds, self.wait_seconds
         )
+
+
+def _first_metrics(figures: MetricsRow) -> dict[str, float]:
+    return dict([(name, value) for name, value in figures.items() if name not in OF_A_STEP][:_PRINTED])
 
 
 def _duration(seconds: float) -> str:

@@ -29,11 +29,13 @@ class AdapterOptimizer:
 
     Fused AdamW steps all that the spectral optimizer does not. Beside it, that is DoRA's magnitudes and new tokens.
 
-    Micro-batches add to `loss_sum` and to gradients that are views of one buffer. That buffer never moves, as CUDA
+    Micro-batches add to `figures` and to gradients that are views of one buffer. That buffer never moves, as CUDA
     graphs require, and ranks all-reduce it in one call.
     """
 
-    def __init__(self, model: GPT, options: FinetuneOptions, ranks: Ranks, stage: Stage | None = None) -> None:
+    def __init__(
+        self, model: GPT, options: FinetuneOptions, ranks: Ranks, stage: Stage | None = None, metrics: int = 0
+    ) -> None:
         """In a pipeline it has only its `stage`'s parameters and their state, which may be none at all."""
         self._ranks, self._max_norm, self.stage = ranks, options.train.max_norm, stage
         self._blocks = model.blocks if stage is None else model.blocks[stage.blocks.start : stage.blocks.stop]
@@ -42,8 +44,9 @@ class AdapterOptimizer:
         parameters = list(self.trained.values())
         self._shard_ranks = next((p.device_mesh.shape[-1] for p in parameters if isinstance(p, DTensor)), None)
         shards = [local(parameter) for parameter in parameters]
-        self._sums = torch.zeros(sum(shard.numel() for shard in shards) + 1, device=ranks.device)
-        self.gradients, self.loss_sum = self._sums[:-1], self._sums[-1]
+        sizes = [sum(shard.numel() for shard in shards), 1 + 2 * metrics]
+        self._sums = torch.zeros(sum(sizes), device=ranks.device)
+        self.gradients, self.figures = self._sums.split(sizes)  # The latter are as `Objective.summed` gives them.
         self._views = self.gradients.split([shard.numel() for shard in shards])
         for parameter, shard, view in zip(parameters, shards, self._views, strict=True):
             shard.grad = view.view_as(shard)
@@ -89,28 +92,28 @@ class AdapterOptimizer:
     def zero_grad(self) -> None:
         self._sums.zero_()
 
-    def step(self, trained_tokens: int, learning_rate: float) -> Tensor:
-        """All-reduce, average, clip, step and zero the gradients. Returns the mean loss and the gradient norm.
+    def step(self, count: int, learning_rate: float) -> Tensor:
+        """All-reduce, average, clip, step and zero the gradients. Returns their norm, then the `figures`.
 
-        If the norm is not finite, the step is skipped.
+        `count` is what the summed loss is divided by. If the norm is not finite, the step is skipped.
         """
         if self._shard_ranks:  # FSDP has averaged the gradients over all ranks, and each holds a part of the result.
             replicas = self._ranks.count // self._shard_ranks
             squares = self._squared_norm(self._views) / replicas
-            loss, squares = self._ranks.all_reduce_(torch.stack([self.loss_sum, squares]))
-            to_mean = self._ranks.count / (self.loss_scale * trained_tokens)
+            sums = self._ranks.all_reduce_(torch.cat([squares[None], self.figures]))
+            to_mean = self._ranks.count / (self.loss_scale * count)
         elif self.stage is not None:  # Each stage has a part of the gradients, and only the last has a loss.
             counted = self.stage.all_reduce_gradients_(
                 self.gradients, dict(zip(self.trained, self._views, strict=True))
             )
             squares = self._squared_norm(counted) / self.stage.replicas
-            loss, squares = self._ranks.all_reduce_(torch.stack([self.loss_sum, squares]))
-            to_mean = 1 / (self.loss_scale * trained_tokens)
+            sums = self._ranks.all_reduce_(torch.cat([squares[None], self.figures]))
+            to_mean = 1 / (self.loss_scale * count)
         else:
             self._ranks.all_reduce_(self._sums)
-            loss, squares = self.loss_sum, self._squared_norm(self._views)
-            to_mean = 1 / (self.loss_scale * trained_tokens)
-        norm = squares.sqrt() * to_mean
+            sums = torch.cat([self._squared_norm(self._views)[None], self.figures])
+            to_mean = 1 / (self.loss_scale * count)
+        norm = sums[0].sqrt() * to_mean
         clip = 1 if self._max_norm is None else (self._max_norm / (norm + 1e-6)).clamp(max=1)
         self.gradients.mul_(to_mean * clip)
         failed = ~norm.isfinite()
@@ -125,7 +128,7 @@ class AdapterOptimizer:
         self._refresh_cast()
         if self._scaling:
             self._adjust_loss_scale(failed)
-        outcome = torch.stack([loss / trained_tokens, norm])
+        outcome = torch.cat([norm[None], sums[1:]])
         self.zero_grad()
         return outcome
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 
+from litlora.batch import Batch
 from litlora.data.batches import Packing
 from litlora.model.gpt import GPT
 from litlora.parallel.pipeline import Pipeline
@@ -27,7 +27,7 @@ class PipelineTrainer(Trainer):
         self._stage = stage = Stage(self.model, self.plan.sharding, self.ranks)
         model = parallelize(self.model)  # Not through Fabric, which would allocate what the other stages hold
         stage.connect(Packing(0).pack(self.inputs.train, [], self._dropout_seed(0)).to(self.ranks.device))
-        return model, AdapterOptimizer(model, self.inputs.options, self.ranks, stage)
+        return model, self._new_optimizer(stage)
 
     @functools.cached_property
     def _pipeline(self) -> Pipeline:
@@ -37,7 +37,7 @@ class PipelineTrainer(Trainer):
         self, micro_batches: Sequence[MicroBatch], waiting: contextlib.AbstractContextManager = _UNTIMED
     ) -> None:
         """Run them through the pipeline's schedule, by CUDA graphs if all of them fit one."""
-        if self.plan.cuda_graphs and all(one.size <= self.plan.micro_batch_tokens for one in micro_batches):
+        if all(map(self.fits_a_graph, micro_batches)):
             self.capture(micro_batches)
             batches = [one.batch for one in micro_batches]
             self._pipeline.run([len(batch.tokens) for batch in batches], batches.__getitem__, waiting, graphed=True)
@@ -66,9 +66,9 @@ class PipelineTrainer(Trainer):
     def _release_graphs(self) -> None:
         self._pipeline.release_graphs()
 
-    @torch.no_grad()
-    def log_probs(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
-        """Only the last stage gets any."""
-        for micro_batch in micro_batches:
-            if (log_probs := self._stage.forward_only(self._to_device(micro_batch))) is not None:
-                yield log_probs
+    def _forward_only(self, batch: Batch) -> Tensor | None:
+        """Only the last stage gets a result."""
+        return self._stage.forward_only(batch)
+
+    def _agree(self, tokens: list[int]) -> list[int]:
+        return self._stage.agree(tokens)

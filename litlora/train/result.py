@@ -24,7 +24,7 @@ class Validation:
     step: int
     loss: float
     rows: int  # Validations with the same count read the same rows, so their losses compare.
-    metrics: dict[str, float] = field(default_factory=dict)  # The user's scores of the answers to those rows
+    metrics: dict[str, float] = field(default_factory=dict)  # The objective's, and the user's scores of answers
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Result:
     ending: Ending
     adapter_step: int  # The last, or the best after an early stop
     skipped_steps: int  # Those whose gradient was not finite, and which changed nothing
-    train_loss: list[float] = field(repr=False)  # One token-weighted mean per step
+    train_loss: list[float] = field(repr=False)  # The objective's, one mean per step
     val_loss: float | None  # Of the final adapter, over all validation rows
     validations: list[Validation] = field(repr=False)
     tokens: int
@@ -56,6 +56,9 @@ class Result:
     seconds: Seconds
     plan: Plan
     ranks: list[RankMemory]
+    # One mean per step: of the samples' rewards, and of each of the objective's metrics
+    train_reward: list[float] = field(default_factory=list, repr=False, kw_only=True)
+    train_metrics: dict[str, list[float]] = field(default_factory=dict, repr=False, kw_only=True)
 
     @property
     def model_dir(self) -> Path:
@@ -99,4 +102,6 @@ def _from_json(kind: Any, value: Any) -> Any:
         return kind(**{f.name: _from_json(f.type, value[f.name]) for f in fields(kind) if f.name in value})
     if get_origin(kind) is list:
         return [_from_json(get_args(kind)[0], item) for item in value]
+    if get_origin(kind) is dict:
+        return {name: _from_json(get_args(kind)[1], item) for name, item in value.items()}
     return math.nan if kind is float and value is None else value

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
@@ -24,15 +24,17 @@ from litlora.runs.foreign import report_path
 from litlora.runs.state import MetricsRow, State, best_step, newest_state
 from litlora.train import memory
 from litlora.train.auto_rate import describe_optimizer
+from litlora.train.batch_source import BatchSource
 from litlora.train.callbacks import Callbacks, UserFunctionFailed
 from litlora.train.checkpointer import Checkpointer, cannot_write, restore, write_model_files
 from litlora.train.divergence import Diverged, DivergenceDetector, explain_divergence
-from litlora.train.job import Job
+from litlora.train.job import Job, Split
 from litlora.train.loggers import RunLogger
 from litlora.train.loop import fit
 from litlora.train.metrics import Metrics, collective_stopwatch
 from litlora.train.out_of_memory import OutOfMemory, out_of_memory_cause
 from litlora.train.result import Ending, Result
+from litlora.train.rollouts import Rollouts
 from litlora.train.setup import set_up
 from litlora.train.trainer import Trainer
 from litlora.train.validation import Samples, Validator
@@ -160,26 +162,25 @@ class Run:
         )
         self._checkpointer = stack.enter_context(contextlib.closing(checkpointer))
 
-        generate = functools.partial(trainer.generate, stop_ids=job.tokenizer.stop_ids, report=report)
+        generate = functools.partial(trainer.generate, report=report)
         samples_file = job.out_dir / SAMPLES_FILE
         self._samples = Samples(job.inputs, job.tokenizer, generate, samples_file, ranks, report)
         self._callbacks = Callbacks(job.has_callbacks, job.has_metrics, metrics, ranks, report)
-        self._validator = Validator(
-            job.inputs,
-            trainer.plan.micro_batch_tokens,
-            trainer.mean_loss,
-            self._samples,
-            self._callbacks,
-            ranks,
-            metrics,
-            self._stop,
-            report,
-        )
+        held_out = None if job.val is None else self._new_source("val", recurs=True)
+        self._validator = Validator(trainer, held_out, self._samples, self._callbacks, metrics, self._stop, report)
+        epoch = math.ceil(job.train.epoch_rows / options.train.global_batch_size)
+        self._source = self._new_source("train", recurs=metrics.steps > epoch or bool(len(job.train.mix)))
+
+    def _new_source(self, split: Split, recurs: bool) -> BatchSource:
+        job, trainer = self._job, self._trainer
+        sample = Rollouts(job, split, trainer, self._callbacks.reward, self._report) if job.inputs.generations else None
+        return BatchSource(trainer, getattr(job, split), recurs, sample)
 
     def _new_metrics(self, history: list[MetricsRow]) -> Metrics:
         job, model, ranks = self._job, self._trainer.model, self._ranks
         return Metrics(
             ranks.fabric,
+            self._trainer.objective,
             steps=count_steps(job.train, job.options.train),
             log_interval=job.options.train.log_interval,
             history=history,
@@ -190,22 +191,29 @@ class Run:
         )
 
     def train(self) -> Result:
-        try:
+        with self._saved_if_a_function_fails():
             return self._train()
+
+    @contextlib.contextmanager
+    def _saved_if_a_function_fails(self) -> Iterator[None]:
+        try:
+            yield
         except UserFunctionFailed:
             self._save_and_wait()
             self._ranks.barrier()  # The first rank to raise ends the others.
             raise
 
     def train_until(self, step: int, rows: int) -> float:
-        """A part of the run, for a sweep. It leaves a checkpoint, and returns the loss on that many validation rows.
+        """A part of the run, for a sweep. It leaves a checkpoint, and returns its badness on that many validation rows.
 
         If the run has diverged, that is infinite and nothing is saved.
         """
-        ending = self._fit(step)
+        with self._saved_if_a_function_fails():
+            ending = self._fit(step)
         with self._metrics.paused():
-            if ending == "signal" or (loss := self._validator.loss(rows)) is None:
+            if ending == "signal" or (figures := self._validator.figures(rows)) is None:
                 self._interrupt()
+            loss = self._trainer.objective.badness(figures)
             if self._metrics.divergence.found or not math.isfinite(loss):
                 return math.inf
             if step == self._metrics.steps and self._metrics.divergence.found_at_the_end():
@@ -219,7 +227,7 @@ class Run:
                 self._samples.load_before()
             elif not self._job.restarts:  # After a restart, memory is known to be short.
                 self._samples.answer_before()
-        helpers = self._metrics, self._validator, self._checkpointer, self._callbacks
+        helpers = self._source, self._metrics, self._validator, self._checkpointer, self._callbacks
         return fit(self._trainer, *helpers, self._stop, self._report, until)
 
     def _train(self) -> Result:
@@ -256,8 +264,8 @@ class Run:
         if divergence:
             self._checkpointer.wait()
             self._report_unfinished("diverged")
-            precision, mean_loss = self._trainer.plan.precision, self._trainer.mean_loss
-            message = explain_divergence(divergence, job.inputs, precision, mean_loss, job.name_rows, job.out_dir)
+            precision, measure = self._trainer.plan.precision, self._trainer.cross_entropy
+            message = explain_divergence(divergence, job.inputs, precision, measure, job.name_rows, job.out_dir)
             raise Diverged(self._ranks.gather(message)[0])
 
     def _save_and_wait(self) -> None:
@@ -324,6 +332,8 @@ class Run:
             seconds=metrics.seconds_by_activity(),
             plan=self._trainer.plan,
             ranks=ranks.gather(memory.measure(self._trainer.model, ranks.device, ranks.index)),
+            train_reward=[row["reward"] for row in rows if self._job.inputs.generations],
+            train_metrics=metrics.step_metrics(),
         )
 
     def _write_report(self, result: Result) -> None:

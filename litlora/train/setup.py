@@ -39,16 +39,22 @@ def set_up(job: Job, ranks: Ranks, report: Report) -> Trainer:
     ranks.connect()
     memory.limit_kernel_caches()
     precision = job.options.precision or ranks.gather(native_precision(ranks.device))[0]
-    first_batch = next(global_batches(job.train, job.options.train, job.options.data_seed))
+    first_batch = _first_batch(job)
     trainer = _load(job, precision, ranks, first_batch, report)
     may_overflow = job.options.precision is None and precision == "16-mixed"
-    if may_overflow and not math.isfinite(trainer.mean_loss(job.train, first_batch.examples)):
+    if may_overflow and not math.isfinite(trainer.cross_entropy(job.train, first_batch.examples)):
         report("This model overflows float16, so it trains in float32.")
         del trainer
         trainer = _load(job, "32-true", ranks, first_batch, report)
     if trainer.plan.sharding.uses_fsdp:
         _check_backward_keeps_weights(trainer, first_batch)
     return trainer
+
+
+def _first_batch(job: Job) -> GlobalBatch:
+    """For the checks. Ones stand in for the objective's columns, which would need the model."""
+    batch = next(global_batches(job.train, job.options.train, job.options.data_seed))
+    return replace(batch, columns=dict.fromkeys(job.inputs.objective.columns, dict.fromkeys(batch.examples, 1.0)))
 
 
 def _load(job: Job, precision: Precision, ranks: Ranks, first_batch: GlobalBatch, report: Report) -> Trainer:
@@ -93,7 +99,7 @@ class LoadedModel:
         load_weights = functools.partial(_load_weights, job, self._ranks, lambda *_: heartbeat(), self._frozen)
         plan = self._plan
         trainer = trainer_class(plan)(job.inputs, self._planner, plan, self._ranks, load_weights, forward_backward)
-        first_batch = next(global_batches(job.train, job.options.train, job.options.data_seed))
+        first_batch = _first_batch(job)
         # All ranks or none, since graphs pad the micro-batches, and a stage must know the size of what it receives.
         if plan.cuda_graphs and any(self._ranks.gather(_warm_up_graphs(trainer, first_batch))):
             trainer.drop_graphs()
@@ -148,9 +154,8 @@ def _warm_up_graphs(trainer: Trainer, first_batch: GlobalBatch) -> str | None:
 
     Returns why the graphs can't be used, if so.
     """
-    usual = trainer.plan.micro_batch_tokens
     largest, smallest = trainer.empty_micro_batch(-1), trainer.empty_micro_batch(0)
-    real = next((one for one in trainer.micro_batches(first_batch) if one.size <= usual), smallest)
+    real = next(filter(trainer.fits_a_graph, trainer.micro_batches(first_batch)), smallest)
     for extreme in (largest, smallest):  # Some kernels differ with the size.
         _dry_run(trainer, trainer.accumulate_eagerly, extreme)
     loss, gradients = _dry_run(trainer, trainer.accumulate_eagerly, real)
@@ -181,7 +186,7 @@ def _dry_run(trainer: Trainer, run: Callable[[MicroBatch], None], micro_batch: M
     """The summed loss and a sample of the gradients of one micro-batch. It zeroes the gradients afterwards."""
     run(micro_batch)
     gradients = trainer.optimizer.gradients
-    outcome = trainer.optimizer.loss_sum.item(), gradients[:: 1 + len(gradients) // _SAMPLED_GRADIENTS].clone()
+    outcome = trainer.optimizer.figures[0].item(), gradients[:: 1 + len(gradients) // _SAMPLED_GRADIENTS].clone()
     trainer.optimizer.zero_grad()
     return outcome
 

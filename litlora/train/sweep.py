@@ -15,7 +15,7 @@ from litlora.data.batches import count_steps
 from litlora.options.run import FinetuneOptions, LogOptions
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.launch import Report
-from litlora.report.console import Event, Position
+from litlora.report.console import Position
 from litlora.report.sweep import describe_settings
 from litlora.runs import atomic
 from litlora.runs.folder import LOGS, SAMPLES_FILE, STEP_GLOB, SWEEP_FILE, trial_folder
@@ -105,7 +105,8 @@ class _Sweep:
                 if (job.out_dir / SAMPLES_FILE).exists():
                     shutil.copyfile(job.out_dir / SAMPLES_FILE, self._job.out_dir / SAMPLES_FILE)
                 write_trials(self._job.out_dir, self._trials)
-        self._report(f"{name} | val loss {loss:.4f} on {rows:,} rows" if math.isfinite(loss) else f"{name} diverged.")
+        figure = f"reward {-loss:.4f}" if job.inputs.generations else f"loss {loss:.4f}"
+        self._report(f"{name} | val {figure} on {rows:,} rows" if math.isfinite(loss) else f"{name} diverged.")
 
     def _keep_best(self, running: list[int], percent: int, survivors: int) -> None:
         ordered = sorted(running, key=lambda index: self._trials[index].losses[percent])
@@ -131,10 +132,10 @@ class _Sweep:
             state = newest_state(folder)[0]
         return replace(self._job, options=self._options[index], out_dir=folder, state=self._ranks.gather(state)[0])
 
-    def _quietly(self, event: Event) -> None:
+    def _quietly(self, event: object) -> object:
         """Without what would be said anew for every trial, and without a progress bar that would keep going back."""
-        if not isinstance(event, Position) and not str(event).startswith(("Saved ", "Validations during")):
-            self._report(event)
+        repeats = isinstance(event, str) and event.startswith(("Saved ", "Validations during"))
+        return None if repeats or isinstance(event, Position) else self._report(event)
 
 
 def _demands(options: FinetuneOptions) -> tuple[float, ...]:

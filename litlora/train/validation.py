@@ -3,30 +3,34 @@
 import contextlib
 import itertools
 import math
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.data.batches import count_steps, count_tokens
+from litlora.data.batches import GlobalBatch, count_steps, count_tokens
 from litlora.data.examples import Examples
 from litlora.errors import CheckpointError
 from litlora.files import read_json, write_json
+from litlora.generation.engine import Request, answer_limit
+from litlora.options.inference import SamplingOptions
 from litlora.options.run import FinetuneOptions
 from litlora.parallel.fabric import Ranks
 from litlora.parallel.launch import Report, StopRequest
-from litlora.parallel.watchdog import heartbeat
 from litlora.planner.inputs import PlanInputs
 from litlora.report.console import Working
 from litlora.report.page import Sample
+from litlora.train.batch_source import BatchSource
 from litlora.train.callbacks import Callbacks
 from litlora.train.metrics import Metrics
+from litlora.train.trainer import Trainer
 
-MeanLoss = Callable[[Examples, Sequence[int]], float]
-Generate = Callable[[Sequence[Sequence[int]], int], list[list[int]]]  # From prompts and the most new tokens
+Generate = Callable[[Sequence[Request]], list[list[int] | None]]
 
 _VALIDATIONS = 10
 # Validated tokens per trained one. A forward pass is under half of a step, so this keeps below a tenth of the run.
@@ -76,13 +80,20 @@ class Samples:
         self.items = [replace(sample, after=text) for sample, text in zip(self.items, self._answers(), strict=True)]
 
     def print_answer(self, prompt: Sequence[int]) -> None:
-        (answer,) = self._generate([prompt], self._length)
+        (answer,) = self._greedy([prompt], [self._length])
         # As literals, so that control characters in the data reach the terminal as text.
         self._report(f"Prompt: {self.tokenizer.decode(prompt)!r}\nAnswer: {self.tokenizer.decode(answer)!r}")
 
     def answer(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[str]:
-        answers = self._generate(prompts, max(limits))
-        return [self.decode(tokens[:limit]) for tokens, limit in zip(answers, limits, strict=True)]
+        return list(map(self.decode, self._greedy(prompts, limits)))
+
+    def _greedy(self, prompts: Sequence[Sequence[int]], limits: Iterable[int]) -> list[list[int]]:
+        """Without their stop tokens. A model that has diverged answers nothing, and still gets its report."""
+        stops = self.tokenizer.stop_ids
+        requests = [
+            Request(each, SamplingOptions(max_new_tokens=n), stops) for each, n in zip(prompts, limits, strict=False)
+        ]
+        return [[token for token in answer or () if token not in stops] for answer in self._generate(requests)]
 
     def decode(self, answer: Sequence[int]) -> str:
         """Up to its stop token, and without outer spaces."""
@@ -92,7 +103,8 @@ class Samples:
     def _answers(self) -> list[str | None]:
         if self._prompts:
             try:
-                return [self._text(tokens, self._length) for tokens in self._generate(self._prompts, self._length)]
+                answers = self._greedy(self._prompts, itertools.repeat(self._length))
+                return [self._text(tokens, self._length) for tokens in answers]
             except RuntimeError as error:
                 if self._ranks.count > 1:  # The others would wait for this rank.
                     raise
@@ -111,7 +123,7 @@ def _choose_prompts(examples: Examples, count: int) -> list[tuple[list[int], lis
         if len(chosen) == count:
             break
         prompt, answer = _first_turn(examples, example)
-        if len(prompt) + sum(map(len, chosen)) <= _PROMPT_TOKENS:
+        if not examples.is_rejected(example) and len(prompt) + sum(map(len, chosen)) <= _PROMPT_TOKENS:
             chosen.setdefault(tuple(prompt), answer[:_EXPECTED_TOKENS])
     return [(list(prompt), answer) for prompt, answer in chosen.items()]
 
@@ -128,17 +140,16 @@ class Validator:
 
     def __init__(
         self,
-        inputs: PlanInputs,
-        micro_batch_tokens: int,
-        mean_loss: MeanLoss,
+        trainer: Trainer,
+        source: BatchSource | None,  # Of the validation data, if there is any
         samples: Samples,
         callbacks: Callbacks,
-        ranks: Ranks,
         metrics: Metrics,
         stop: StopRequest,
         report: Report,
     ) -> None:
-        self._mean_loss, self._samples, self._ranks = mean_loss, samples, ranks
+        inputs, ranks, micro_batch_tokens = trainer.inputs, trainer.ranks, trainer.plan.micro_batch_tokens
+        self._trainer, self._source, self._samples, self._ranks = trainer, source, samples, ranks
         self._metrics, self._stop, self._report = metrics, stop, report
         self._callbacks, self._micro_batch_tokens = callbacks, micro_batch_tokens
         self._examples, self._options, self._seed = inputs.val, inputs.options.eval, inputs.options.seed
@@ -149,8 +160,10 @@ class Validator:
         # A file is often sorted by topic or length, so a part of it should not be its beginning.
         self._order = np.random.default_rng(self._seed).permutation(self._examples.row_count)
         self._sizes = np.diff(self._examples.example_bounds[self._examples.row_bounds])[self._order]
+        if inputs.generations:
+            self._sizes += inputs.generations * inputs.new_tokens
         periodic = (metrics.steps - 1) // self._interval
-        trained = count_tokens(inputs.train, inputs.options.train)
+        trained = count_tokens(inputs.workload.train, inputs.workload.options.train)
         self._first_rows, self._rows = rows_to_read(self._sizes, trained, periodic, inputs.options)
         if periodic and self._rows < len(self._order) and self._options.max_iters is None:
             report(
@@ -177,20 +190,22 @@ class Validator:
         rows = len(self._order) if final else self._rows if self._metrics.step else self._first_rows
         with self._metrics.paused():
             began = time.perf_counter()
-            if (loss := self.loss(rows)) is None:
+            if (figures := self.figures(rows)) is None:
                 return None
             if (scores := self._scores(self._examples, rows) if self._callbacks.has_metrics else {}) is None:
                 return None
-            self._metrics.log_validation(loss, rows, len(self._order), time.perf_counter() - began, scores)
+            self._metrics.log_validation(figures, rows, len(self._order), time.perf_counter() - began, scores)
             if self._options.max_new_tokens:
                 self._samples.print_answer(self._sample_prompt(self._examples))
             self._callbacks.notify("validation")
-        return loss
+        return figures["loss"]
 
     def _scores(self, examples: Examples, rows: int) -> dict[str, float] | None:
         """The user's metrics, of a greedy answer to each example's first prompt."""
-        pairs = [_first_turn(examples, example) for example in examples.of_rows(np.sort(self._order[:rows]))]
-        limits = [self._options.max_new_tokens or 2 * len(answer) + 16 for _, answer in pairs]
+        chosen = itertools.filterfalse(examples.is_rejected, examples.of_rows(np.sort(self._order[:rows])))
+        if not (pairs := [_first_turn(examples, example) for example in chosen]):
+            return {}
+        limits = [self._options.max_new_tokens or answer_limit(len(answer)) for _, answer in pairs]
         # Their KV cache then takes about the memory that the plan gives to a micro-batch's activations.
         at_once = max(1, self._micro_batch_tokens // (max(len(prompt) for prompt, _ in pairs) + max(limits)))
         answers: list[str] = []
@@ -206,25 +221,32 @@ class Validator:
         prompts = [self._samples.tokenizer.decode(prompt) for prompt, _ in pairs]
         return self._callbacks.score(prompts, [self._samples.decode(answer) for _, answer in pairs], answers)
 
-    def loss(self, rows: int) -> float | None:
-        """Of that many validation rows, without logging it. None if a signal cuts it short."""
-        examples, total, targets = self._examples, 0.0, 0
-        assert examples is not None
+    def figures(self, rows: int) -> dict[str, float] | None:
+        """The objective's loss and metrics on that many validation rows. None if a signal cuts it short."""
+        examples, objective = self._examples, self._trainer.objective
+        assert examples is not None and self._source is not None
+        sums, count, of_samples = [], 0, defaultdict[str, list[float]](list)
         try:
             for part in self._parts(rows):
                 if any(self._ranks.gather(self._stop.signal)):
                     return None
                 self._report(Working("Validating", part.start, rows, "row"))
-                chosen = examples.of_rows(self._order[part])
-                count = sum(int(np.count_nonzero(examples.trained[examples.span(example)])) for example in chosen)
-                total, targets = total + count * self._mean_loss(examples, chosen), targets + count
-                heartbeat()
+                batch = self._source.complete(GlobalBatch.of(examples, examples.of_rows(self._order[part])))
+                sums.append(self._trainer.evaluate(examples, batch))
+                count += objective.count(batch)
+                for name, value in batch.figures.items():
+                    of_samples[name] += [value] * len(batch.examples) * math.isfinite(value)
         finally:
             self._report(Working("Validating", rows, rows, "row"))
-        return float(total / targets)
+        figures = {name: statistics.fmean(values) for name, values in of_samples.items() if values}
+        return figures | objective.means(np.sum(sums, 0).tolist(), count)
 
     def _parts(self, rows: int) -> Iterator[slice]:
         starts = np.flatnonzero(np.diff(np.cumsum(self._sizes[:rows]) // self._part_tokens, prepend=-1)).tolist()
+        if (
+            not self._trainer.objective.is_supervised
+        ):  # Its loss may depend on the batch, so the plan must not set that.
+            starts = list(range(0, rows, self._trainer.inputs.options.train.global_batch_size))
         return map(slice, starts, [*starts[1:], rows])
 
     def _sample_prompt(self, examples: Examples) -> Sequence[int]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from litlora.generation.engine import Engine, generate
+from litlora.generation.engine import Engine
 from litlora.model.adapted import AdaptedModel
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.parallel.devices import Devices
@@ -18,6 +18,7 @@ from litlora.parallel.shards import assign, initialise_adapters, load_frozen
 from litlora.parallel.stage import Stage
 from tests import tiny
 from tests.families.variants import DECODERS
+from tests.tiny import generate
 
 LORA = LoRAConfig(tiny.BLOCK_PARTS, rank=4, alpha=5, dropout=0.2)
 

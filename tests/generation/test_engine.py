@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from litlora.errors import OptionError
-from litlora.generation.engine import Engine, Request, generate
+from litlora.generation.engine import Engine, Request
 from litlora.model.adapted import AdaptedModel
 from litlora.model.config import LoRAConfig
 from litlora.ops.kernels import uses
 from litlora.options.inference import SamplingOptions
 from tests import oracles, tiny
 from tests.families.variants import DECODERS, write_variant
+from tests.tiny import generate
 
 PROMPTS = [[5, 80, 13, 200], list(range(40, 59)), [7], list(range(100, 128))]
 LIMITS = [30, 9, 14, 5]

@@ -233,7 +233,9 @@ def test_a_large_state_is_written_in_parts_and_holds_no_pickle(options, uninterr
 )
 def test_old_checkpoints_go_and_the_best_stays(settings, folders, states, options, tmp_path, monkeypatch):
     losses = iter([0.5, 3, 1, 2, math.nan, 2, 2, 2, 2])
-    monkeypatch.setattr("litlora.train.trainer.Trainer.mean_loss", lambda *_: next(losses))
+    monkeypatch.setattr(
+        "litlora.train.trainer.Trainer.evaluate", lambda _, __, batch: [next(losses) * batch.trained_tokens]
+    )
     monkeypatch.setattr("litlora.train.checkpointer._SAVE_SECONDS", 0)
     monkeypatch.setattr("litlora.train.checkpointer._MAX_STALL_FRACTION", math.inf)
     litlora.finetune_lora(**options | settings | {"train.max_steps": 8}, out_dir=tmp_path)

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
-from litlora.generation.engine import Engine, generate
+from litlora.generation.engine import Engine, Request
 from litlora.model import lora
+from litlora.options.inference import SamplingOptions
 from litlora.parallel.fabric import Ranks
 from litlora.train.setup import set_up
 from tests.runs import job_of, run_together
+from tests.tiny import generate
 
 PROMPTS = [[5, 80, 13, 200], [7]]
 
@@ -23,6 +25,10 @@ def trainer_of(small_run, tmp_path, request):
     return started
 
 
+def answers(trainer, tokens):
+    return trainer.generate([Request(each, SamplingOptions(max_new_tokens=tokens)) for each in PROMPTS], pytest.fail)
+
+
 def train_a_little(trainer):
     trainer.optimizer.gradients.copy_(torch.randn(len(trainer.optimizer.gradients)))
     trainer.optimizer.step(1, 0.1)
@@ -30,11 +36,11 @@ def train_a_little(trainer):
 
 def test_doras_gains_are_worked_out_once_for_each_answer(trainer_of, monkeypatch):
     trainer, calls, row_norms = trainer_of(lora_dora=True, lora_head=True), [], lora.row_norms.row_norms
-    before = trainer.generate(PROMPTS, 6, (), pytest.fail)
+    before = answers(trainer, 6)
     train_a_little(trainer)
     expected = generate(Engine(trainer.model), PROMPTS, 6, ())
     monkeypatch.setattr(lora.row_norms, "row_norms", lambda *inputs: calls.append(1) or row_norms(*inputs))
-    assert trainer.generate(PROMPTS, 6, (), pytest.fail) == expected != before
+    assert answers(trainer, 6) == expected != before
     assert len(calls) == len(trainer.model.adapted_layers())
 
 
@@ -57,11 +63,11 @@ def test_sharded_runs_give_the_same_samples(small_run, tmp_path):
 )
 def test_answers_are_graphed_and_follow_the_adapters(trainer_of, options, graphed, monkeypatch):
     trainer, replays, replay = trainer_of(accelerator="cuda", **options), [], torch.cuda.CUDAGraph.replay
-    before = trainer.generate(PROMPTS, 5, (), pytest.fail)
+    before = answers(trainer, 5)
     train_a_little(trainer)
     expected = generate(Engine(trainer.model), PROMPTS, 5, ())
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
     built, up = [], lora.LoRALinear._scaled_b
     monkeypatch.setattr(lora.LoRALinear, "_scaled_b", lambda layer: built.append(layer) or up(layer))
-    assert trainer.generate(PROMPTS, 5, (), pytest.fail) == expected != before
+    assert answers(trainer, 5) == expected != before
     assert len(replays) == 4 * graphed and len(built) == len(set(built))

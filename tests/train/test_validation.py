@@ -47,7 +47,9 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
 @pytest.mark.slow
 def test_early_stopping_returns_the_best_adapter_even_across_a_resume(small_run, tmp_path, monkeypatch, capsys):
     losses = iter([0.1, 3, 1, 2, 9, 2, 1, 0.7])  # The 9 is the last validation of the first start.
-    monkeypatch.setattr("litlora.train.trainer.Trainer.mean_loss", lambda *_: next(losses))
+    monkeypatch.setattr(
+        "litlora.train.trainer.Trainer.evaluate", lambda _, __, batch: [next(losses) * batch.trained_tokens]
+    )
     options = small_run | {"train.max_steps": 20, "eval": {"interval": 1, "patience": 3}, "resume": True}
     with monkeypatch.context() as patch:
         patch.setattr("litlora.train.metrics.Metrics.seconds", property(lambda self: self.step + 1e-3 * self.tokens))
