@@ -13,6 +13,7 @@ BENCHMARKS = {
     "links": ("links:main", "Wrap policies on two CPU ranks, on loopback and a throttled link, beside FSDP2 with PEFT"),
     "families": ("families:families", "Other architectures beside Transformers with PEFT"),
     "full": ("families:full", "Full fine-tuning beside Transformers"),
+    "objectives": ("objectives:main", "DPO and GRPO beside TRL: time, memory and held-out accuracy"),
     "generation": ("generation:main", "Generation beside Transformers"),
     "memory": ("memory:main", "A rank's peak memory beside the prediction"),
     "recipes": ("recipes:main", "The table of config_hub/README.md"),

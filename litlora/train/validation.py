@@ -38,6 +38,7 @@ _VALIDATIONS = 10
 _TOKEN_FRACTION = 0.2
 _MIN_TOKENS = 512  # Fewer would say little, and save no time.
 _SMALL_SET_TOKENS = 8192  # The first validation reads all of a set this small, so it compares with the last.
+_SMALL_SET_PROMPTS = 64  # The same, where answers are sampled
 _MAX_BATCHES = 100
 _MICRO_BATCHES_PER_PART = 8  # Between checks for a signal, and redraws of the progress bar
 
@@ -165,6 +166,8 @@ class Validator:
         periodic = (metrics.steps - 1) // self._interval
         trained = count_tokens(inputs.workload.train, inputs.workload.options.train)
         self._first_rows, self._rows = rows_to_read(self._sizes, trained, periodic, inputs.options)
+        if inputs.generations and len(self._order) <= _SMALL_SET_PROMPTS:
+            self._first_rows = len(self._order)
         if periodic and self._rows < len(self._order) and self._options.max_iters is None:
             report(
                 f"Validations during training read {self._rows:,} of the {len(self._order):,} rows, to take under a "

@@ -25,7 +25,7 @@ def our_step(options, folder, stack):
     job = stack.enter_context(job_of(options, folder, functions))
     trainer = set_up(job, Ranks(job.devices), lambda event: None)
     with torch.no_grad():
-        generator = torch.Generator().manual_seed(4)
+        generator = torch.Generator().manual_seed(5)
         for name, parameter in trainer.optimizer.trained.items():
             parameter.add_(0.2 * torch.randn(parameter.shape, generator=generator) * name.endswith("lora_b"))
     trainer.optimizer.keep_cast_adapters(True)
