@@ -92,7 +92,7 @@ COMMANDS = {
             "Qwen/Qwen3-8B --data train.jsonl --quantize nf4 --train.epochs 2",
             "--config llama-3.1-8b/lora --data train.jsonl --devices 4",
         ],
-        f"{_TRAINING} lora_r quantize",
+        f"{_TRAINING} lora_r quantize objective.name",
         method="lora",
     ),
     "finetune_full": Command(

@@ -15,6 +15,7 @@ from litlora.output import terminal_width
 
 _TEXT_COLUMN = 32
 _PLACEHOLDERS = {str: "TEXT", int: "INT", float: "NUMBER", bool: "true|false", dict: "JSON", list: "LIST"}
+_SHORT = {"data.path": "--data", "objective.name": "--objective"}
 _TAKES_A_PATH = re.compile(r"path|_dir|_file|config|chat_template|initial_adapter|base_model")
 
 
@@ -60,7 +61,7 @@ def format_options(options: Sequence[Option], positionals: Mapping[str, str]) ->
     """`positionals` gives the usage line's word for each option that needs no flag."""
     lines, indent = [], " " * _TEXT_COLUMN
     for option in options:
-        short = positionals.get(option.name) or ("--data" if option.name == "data.path" else None)
+        short = positionals.get(option.name) or _SHORT.get(option.name)
         flag = "  " + f"{short}, " * bool(short) + f"--{option.name} {_placeholder(option.name, option.type)}"
         text = option.text + (f" Default:\0{option.shown_default}." if option.shown_default else "")
         first, *rest = fill(text, indent).replace("\0", " ").split("\n")
