@@ -24,8 +24,8 @@ from litlora.runs.folder import step_folder
 from litlora.train.checkpointer import Checkpointer, write_model_files
 from litlora.train.divergence import DivergenceDetector
 from litlora.train.metrics import Metrics, Stopwatch
-from litlora.train.run import run
 from litlora.train.setup import set_up
+from litlora.train.start import run
 from tests import tiny
 from tests.kills import MOMENTS, kill_once, outcome_of
 from tests.processes import complete

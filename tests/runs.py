@@ -10,7 +10,7 @@ from litlora.commands.finetune_lora import prepared_job
 from litlora.options.parser import parse_options
 from litlora.parallel.launch import launch
 from litlora.train.callbacks import UserFunctions
-from litlora.train.run import run
+from litlora.train.start import run
 
 
 def job_of(options, out_dir, functions=None):

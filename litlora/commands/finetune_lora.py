@@ -43,7 +43,7 @@ from litlora.train.loggers import require_logger
 from litlora.train.metrics import OF_A_STEP, OF_A_VALIDATION
 from litlora.train.result import Result
 from litlora.train.rewards import Rewards
-from litlora.train.run import run_job
+from litlora.train.start import run_job
 
 
 def finetune_lora(

@@ -26,7 +26,7 @@ from litlora.train.auto_rate import with_chosen_optimizer
 from litlora.train.callbacks import UserFunctions
 from litlora.train.job import Job
 from litlora.train.result import Result
-from litlora.train.run import run_job
+from litlora.train.start import run_job
 from litlora.train.sweep import Candidate, run_trials
 
 _RATE_FACTORS = (0.2, 0.35, 0.6, 1, 1.5, 2.3, 3.5, 5.5)  # More lie above, since `auto` errs low.

@@ -66,15 +66,15 @@ class Block(MLP, ABC):
         if cache is not None and cache.decoding:
             projected = self._before_decoding(x, cos, sin, cache)
         else:
-            projected = self.before_attention(x, cos, sin, batch.dropout_keys)
+            projected = self.before_mixer(x, cos, sin, batch.dropout_keys)
         mixed, passed, written = self.mix(projected, carried, batch, cache)
         if last:
             x, mixed, *picked = (gather_rows(tensor, batch.picked) for tensor in (x, mixed, *passed))
-            return self.after_attention(x, mixed, batch.picked_dropout_keys(), *picked)
-        y = self.after_attention(x, mixed, batch.dropout_keys, *passed)
+            return self.after_mixer(x, mixed, batch.picked_dropout_keys(), *picked)
+        y = self.after_mixer(x, mixed, batch.dropout_keys, *passed)
         return (y, *written) if written else y
 
-    def before_attention(
+    def before_mixer(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
     ) -> tuple[Tensor, ...]:
         return self._project(read_residual(self.attention_norm, x, dropout_keys), cos, sin, dropout_keys)
@@ -87,7 +87,7 @@ class Block(MLP, ABC):
         output, passed, written = self._mix([*projected, *shared], batch, cache)
         return Mixed(output, (*passed, layer_input), written)
 
-    def after_attention(self, x: Tensor, mixed: Tensor, dropout_keys: Tensor | None, *passed: Tensor) -> Tensor:
+    def after_mixer(self, x: Tensor, mixed: Tensor, dropout_keys: Tensor | None, *passed: Tensor) -> Tensor:
         gates = passed if self.layer_input is None else passed[:-1]
         branch = self.projection_norm(self._output(mixed, dropout_keys, *gates))
         y = self._add(x, branch, self.attention_norm, dropout_keys)
@@ -124,7 +124,7 @@ class Block(MLP, ABC):
 
     def _before_decoding(self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cache: Any) -> tuple[Tensor, ...]:
         """The first half for one new token in each slot. The class's own method is never the compiled one."""
-        return type(self).before_attention(self, x, cos, sin, None)
+        return type(self).before_mixer(self, x, cos, sin, None)
 
     @abstractmethod
     def _mix(self, inputs: list[Tensor], batch: Batch, cache: Any) -> Mixed:

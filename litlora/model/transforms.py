@@ -80,8 +80,8 @@ def compile_blocks(model: GPT) -> None:
 
 
 def compile_block(block: Block) -> None:
-    block.before_attention = _compile(block.before_attention)  # type: ignore[method-assign]
-    block.after_attention = _compile(block.after_attention)  # type: ignore[method-assign]
+    block.before_mixer = _compile(block.before_mixer)  # type: ignore[method-assign]
+    block.after_mixer = _compile(block.after_mixer)  # type: ignore[method-assign]
 
 
 def compile_between_linears(model: nn.Module) -> None:
@@ -136,7 +136,7 @@ class ActivationCheckpointing:
         self.policy, self._device = policy, device
         for index, block in enumerate(model.blocks, start=-max(model.lora.backward_from, first_block)):
             assert isinstance(block, Block)
-            block.after_attention = functools.partial(self._tiled, block.after_attention)  # type: ignore[method-assign]
+            block.after_mixer = functools.partial(self._tiled, block.after_mixer)  # type: ignore[method-assign]
             if index >= 0:
                 wrap_forward(block, self._checkpointed, index)
 
@@ -168,12 +168,12 @@ class ActivationCheckpointing:
                 context_fn=lambda: (contextlib.nullcontext(), Recomputation()),
             )
 
-    def _tiled(self, after_attention: Callable[..., Tensor], x: Tensor, *per_token: Tensor | None) -> Tensor:
+    def _tiled(self, after_mixer: Callable[..., Tensor], x: Tensor, *per_token: Tensor | None) -> Tensor:
         count = math.ceil(len(x) / (self.policy.mlp_tile or len(x)))
         if count == 1:
-            return after_attention(x, *per_token)
+            return after_mixer(x, *per_token)
         edges = [len(x) * index // count for index in range(count + 1)]  # Even, since a tiny last tile would recompile.
-        return _Tiled.apply(after_attention, list(itertools.starmap(slice, itertools.pairwise(edges))), x, *per_token)
+        return _Tiled.apply(after_mixer, list(itertools.starmap(slice, itertools.pairwise(edges))), x, *per_token)
 
 
 class _Tiled(torch.autograd.Function):

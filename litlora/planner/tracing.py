@@ -167,7 +167,7 @@ def _trace(model: GPT, index: int, tokens: int) -> dict[str, list[int]]:
     carried = [empty(*shape, dtype=dtypes.weights) for shape in block.reads.values()]  # Counted with the carry
     with counter:
         x = empty(model.config.residual_width, dtype=dtypes.residual)
-        projected = block.before_attention(x, cos, sin, dropout_keys)
+        projected = block.before_mixer(x, cos, sin, dropout_keys)
         counter.storages.clear()
         mixed, passed, _ = block.mix(projected, carried, batch, None)
         counter.saved.update(counter.storages)  # The mixer is never compiled.
@@ -176,7 +176,7 @@ def _trace(model: GPT, index: int, tokens: int) -> dict[str, list[int]]:
         del projected, _
         marks.append(len(counter.timeline))
         mixed.register_hook(lambda _: marks.append(len(counter.timeline)))
-        y = block.after_attention(x, mixed, dropout_keys, *passed)
+        y = block.after_mixer(x, mixed, dropout_keys, *passed)
         del passed
         forward, saved = counter.timeline[:], counter.live - y.nbytes
         saved_compiled = sum(storage.nbytes() for storage in counter.saved) + x.nbytes  # And the residual halfway

@@ -15,7 +15,7 @@ from litlora.parallel.fsdp import Sharding, offload
 from litlora.planner.plan import MicroBatchPlan, Plan
 from litlora.planner.planner import Planner
 from litlora.planner.tracing import LiveBytes
-from litlora.train.run import run
+from litlora.train.start import run
 from tests import tiny
 from tests.families.variants import write_variant
 from tests.runs import assert_same_training, run_together

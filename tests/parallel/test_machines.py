@@ -13,7 +13,7 @@ import pytest
 import litlora
 from litlora.parallel.devices import Devices
 from litlora.train.result import Result
-from litlora.train.run import run
+from litlora.train.start import run
 from tests.runs import assert_same_training, job_of
 
 
@@ -92,7 +92,7 @@ def test_a_batch_script_or_an_interactive_shell_starts_its_own_ranks(monkeypatch
 def test_machines_with_different_data_are_refused(options, val_file, tmp_path):
     with job_of(options, tmp_path / "a") as job, job_of(options | {"data.path": val_file}, tmp_path / "b") as other:
         ranks = SimpleNamespace(gather=lambda identity: [identity, other.identity])
-        with mock.patch("litlora.train.run.Ranks", return_value=ranks), pytest.raises(litlora.OptionError) as refusal:
+        with mock.patch("litlora.train.start.Ranks", return_value=ranks), pytest.raises(litlora.OptionError) as refusal:
             run(job, print)
     assert "Rank 1 was given a different run" in str(refusal.value) and "training data was 15 rows" in str(
         refusal.value
@@ -105,7 +105,7 @@ def test_machines_that_would_wait_for_each_other_are_refused(change, options, tm
         ranks = SimpleNamespace(gather=lambda identity: [identity, other.identity])
         ((name, value),) = change.items()
         refused = pytest.raises(litlora.OptionError, match=f"{name} is {value} there and .* on rank 0")
-        with mock.patch("litlora.train.run.Ranks", return_value=ranks), refused:
+        with mock.patch("litlora.train.start.Ranks", return_value=ranks), refused:
             run(job, print)
 
 

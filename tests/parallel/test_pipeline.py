@@ -12,7 +12,7 @@ from litlora.parallel import shards
 from litlora.planner.hardware import GIB
 from litlora.runs.folder import SAMPLES_FILE, step_folder
 from litlora.runs.state import stored_tensors
-from litlora.train.run import run
+from litlora.train.start import run
 from tests import tiny
 from tests.runs import assert_same_training, run_together
 

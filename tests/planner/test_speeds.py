@@ -16,7 +16,7 @@ from litlora.model.config import Dtypes, LoRAConfig
 from litlora.parallel.fabric import Ranks
 from litlora.planner import inputs, speeds
 from litlora.planner.cards import named_card
-from litlora.train.run import run
+from litlora.train.start import run
 from tests.runs import run_together
 
 

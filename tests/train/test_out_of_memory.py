@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import litlora
-from litlora.train import run as attempts
+from litlora.train import start as attempts
 from litlora.train.pipeline_trainer import PipelineTrainer
-from litlora.train.run import run
+from litlora.train.start import run
 from litlora.train.trainer import Trainer
 from tests.faults import during_step, during_validation
 from tests.kills import outcome_of

@@ -11,7 +11,7 @@ from litlora.model.lora import LoRALinear
 from litlora.options.run import OptimizerOptions
 from litlora.train import spectral
 from litlora.train.optimizer import learning_rate
-from litlora.train.run import run
+from litlora.train.start import run
 from tests import oracles, tiny
 from tests.runs import adapter_of, assert_same_training, job_of, run_together
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import litlora
 from litlora.data.batches import global_batches
 from litlora.train.optimizer import learning_rate
-from litlora.train.run import run
+from litlora.train.start import run
 from tests import oracles, tiny
 from tests.runs import adapter_of, job_of
 

@@ -105,7 +105,7 @@ class NGramBlock(DeltaNetBlock):
         super()._add_mixer(config, index, lora, dtypes)
         self._states.append(self.ngram_convolution.tail)
 
-    def before_attention(
+    def before_mixer(
         self, x: Tensor, cos: Tensor | None, sin: Tensor | None, dropout_keys: Tensor | None
     ) -> tuple[Tensor, ...]:
         return x, self.ngram_query_norm(x)
@@ -119,9 +119,9 @@ class NGramBlock(DeltaNetBlock):
         gates = (scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid()
         gated = (gates[:, :, None] * value[:, None]).flatten(1)
         added = gated + self.ngram_convolution(self.ngram_norm(gated), batch, states[-1], cache)
-        projected = super().before_attention(x + added, None, None, keys)
+        projected = super().before_mixer(x + added, None, None, keys)
         output, passed, _ = super()._continue(projected, batch, states[:-1], cache)
         return Mixed(output, (*passed, added))
 
-    def after_attention(self, x: Tensor, mixed: Tensor, dropout_keys: Tensor | None, *passed: Tensor) -> Tensor:
-        return super().after_attention(x + passed[-1], mixed, dropout_keys, *passed[:-1])
+    def after_mixer(self, x: Tensor, mixed: Tensor, dropout_keys: Tensor | None, *passed: Tensor) -> Tensor:
+        return super().after_mixer(x + passed[-1], mixed, dropout_keys, *passed[:-1])
