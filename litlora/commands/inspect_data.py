@@ -1,6 +1,5 @@
 """`litlora inspect_data`: show the examples that a run would train on, without training."""
 
-from itertools import islice
 from json import dumps
 from typing import Any
 
@@ -50,24 +49,34 @@ def inspect_data(
         return report
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(printable("\n".join(data.notes)))
-    _print_examples(data, console)
+    _print_examples(data, report["samples"], console)
     _print_histogram(data.train, console)
     _print_totals(data, report, console)
     return report
 
 
-def _print_examples(data: PreparedData, console: Console) -> None:
-    console.print("\nTrained tokens are green and between [[ and ]].")
-    kind = data.stats[0].kind
-    for example in islice(in_file_order(training_file_splits(data)), SHOWN_EXAMPLES + (kind in ("pairs", "labelled"))):
+def _print_examples(data: PreparedData, samples: list[dict[str, Any]], console: Console) -> None:
+    are_prompts = data.stats[0].kind == "prompts"
+    console.print(
+        "\nAnswers are sampled after these prompts."
+        if are_prompts
+        else "\nTrained tokens are green and between [[ and ]]."
+    )
+    count = SHOWN_EXAMPLES + ("answer" in samples[0])  # Two pairs
+    for example, sample in zip(in_file_order(training_file_splits(data)), samples[:count], strict=False):
         shown = Text()
-        for text, is_trained in example.pieces(data.tokenizer):
-            if (hidden := len(text) - SHOWN_CHARACTERS) > 100:
-                half = SHOWN_CHARACTERS // 2
-                text = f"{text[:half]} ... ({hidden:,} more characters) ... {text[-half:]}"
+        for text, is_trained in [(sample["text"], False)] if are_prompts else example.pieces(data.tokenizer):
+            text = _shortened(text)
             shown.append(printable(f"[[{text}]]" if is_trained else text), "green" if is_trained else None)
-        console.print(", ".join(filter(None, [f"\nRow {example.row}", example.verdict(kind)])), style="bold")
+        console.print(", ".join(filter(None, [f"\nRow {example.row}", sample.get("answer")])), style="bold")
         console.print(shown)
+        if sample.get("expected"):
+            console.print(printable(f"Expected: {_shortened(sample['expected'])}"), style="green")
+
+
+def _shortened(text: str) -> str:
+    hidden, half = len(text) - SHOWN_CHARACTERS, SHOWN_CHARACTERS // 2
+    return f"{text[:half]} ... ({hidden:,} more characters) ... {text[-half:]}" if hidden > 100 else text
 
 
 def _print_histogram(examples: Examples, console: Console) -> None:
@@ -86,7 +95,9 @@ def _print_histogram(examples: Examples, console: Console) -> None:
 def _print_totals(data: PreparedData, report: dict[str, Any], console: Console) -> None:
     console.print()
     for name, examples in (("Training", data.train), ("Validation", data.val)):
-        if examples is not None:
+        if examples is not None and data.stats[0].kind == "prompts":
+            console.print(f"{name}: {count_of(examples.row_count, 'prompt')}")
+        elif examples is not None:
             console.print(
                 f"{name}: {count_of(examples.row_count)}, {count_of(len(examples.lengths), 'example')}, "
                 f"{count_of(len(examples.tokens), 'token')}, {examples.trained.sum():,} of them trained"

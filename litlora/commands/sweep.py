@@ -65,12 +65,13 @@ def sweep(
     with contextlib.closing(Console()) as console, prepared_job(settings, rows, console, functions=functions) as job:
         result = run_job(job, functions.serving(console), functools.partial(run_trials, _candidates(job, trials)))
         done = read_trials(result.out_dir) if job.devices.is_rank_zero else []
+        by_reward = job.inputs.objective.data == "prompts"
         if done:
             page = result.out_dir / SWEEP_REPORT_FILE
             with contextlib.suppress(OSError):  # A finished sweep may be read-only.
-                atomic.partial_of(page).write_text(render_sweep(done), encoding="utf-8")
+                atomic.partial_of(page).write_text(render_sweep(done, by_reward), encoding="utf-8")
                 console(f"The sweep's table and plots are in {publish_beside(page)}")
-            console(table_text(done))
+            console(table_text(done, by_reward))
     return SweepResult(**vars(result), trials=done)
 
 

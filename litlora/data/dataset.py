@@ -15,7 +15,9 @@ from litlora.data.conversations import Conversation, Document, NothingToTrain, r
 from litlora.data.examples import DataKind, TracedExamples
 from litlora.data.labels import label_key, plain_label, usual_spellings
 from litlora.data.masks import UNDESIRABLE, refuse_unread_masks
-from litlora.data.objective_rows import ObjectiveRows, RowContent, has_rejected_answer
+from litlora.data.objective_rows import ObjectiveRows, RowContent
+from litlora.data.preference_rows import LabelledRows, PairRows, has_rejected_answer
+from litlora.data.prompt_rows import PromptRows
 from litlora.data.readers import IN_MEMORY, progress_bar, read_file, read_python_rows, records_of
 from litlora.data.render import Rendered, Renderer
 from litlora.data.row_schema import RowSchemas, normalise_row
@@ -29,6 +31,7 @@ from litlora.options.data import DataOptions
 _LOOK_AHEAD_ROWS = 20
 _LABEL_ROWS_PAST_LIMIT = 10_000  # With a limit, a label column is judged by this many more rows.
 _RESPELT = "the label differs from the usual one in case, spaces, a full stop or Unicode form, and is taken as that"
+_ROWS = {"answers": ObjectiveRows, "pairs": PairRows, "labelled": LabelledRows, "prompts": PromptRows}
 _MAX_REMARKS = 30  # Every row could have a key of its own.
 
 
@@ -80,7 +83,7 @@ class Dataset:
         return examples, stats
 
     def _contents(self, stats: DataStats) -> Iterator[tuple[_Normalised, RowContent]]:
-        recognizer, for_objective = Recognizer(self.options), ObjectiveRows(self.kind, self.options)
+        recognizer, for_objective = Recognizer(self.options), _ROWS[self.kind](self.options)
         stats.fields_read = for_objective.fields_read
 
         def is_schema(columns: tuple[str, ...]) -> bool:
@@ -104,7 +107,7 @@ class Dataset:
                 stats.schemas[schema] += 1
                 if len(stats.columns) < 30:
                     stats.columns |= dict.fromkeys(row.fields if self.kind == "answers" else row.given)
-                    stats.has_pairs |= has_rejected_answer(tuple(row.given))
+                    stats.has_pairs |= has_rejected_answer(row.given)
                 fields = self._with_usual_label(row.fields, schema, stats) if schema.is_labelled else row.fields
                 content = read_content(fields, schema, self.options)
                 if self.kind == "answers":
@@ -117,7 +120,7 @@ class Dataset:
             except NothingToTrain as reason:
                 stats.skipped[str(reason)].append(stats.rows)
             except DataError as error:
-                raise DataError(f"{row.place}: {error}") from None
+                raise DataError(f"{row.place}: {for_objective.explain(str(error), row.given)}") from None
             if self.limit is not None and stats.rows - stats.skipped_count >= self.limit:
                 return
 
@@ -160,10 +163,10 @@ class Dataset:
         return _Normalised(row.place, fields, row.file, row.fields)
 
     def _render(self, renderer: Renderer, stats: DataStats) -> Iterator[tuple[int, Rendered]]:
-        for row, (contents, values, for_rewards) in self._contents(stats):
+        for row, (contents, values, for_rewards, prefill) in self._contents(stats):
             try:
                 sides = [
-                    renderer.render(content, lambda: self._first_answers, value, only_prompt=for_rewards is not None)
+                    renderer.render(content, lambda: self._first_answers, value, prefill)
                     for content, value in zip_longest(contents, values)
                 ]
             except TemplateRefusal as refusal:

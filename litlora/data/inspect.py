@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from litlora.chat_format.tokenizer import Tokenizer
-from litlora.data.examples import DataKind, Examples, TracedExamples, digest
+from litlora.data.examples import Examples, TracedExamples, digest
 from litlora.data.prepare import PreparedData
 from litlora.data.stats import DataStats
 
@@ -18,11 +18,6 @@ class Located(NamedTuple):
     row: int  # In the user's data.
     examples: Examples
     position: int
-
-    def verdict(self, kind: DataKind) -> str | None:
-        """Whether its answer is one to prefer or to avoid, where the data says."""
-        names = {"pairs": ("chosen", "rejected"), "labelled": ("desirable", "undesirable")}.get(kind)
-        return names and names[self.examples.is_rejected(self.position)]
 
     def pieces(self, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
         """The example's text in runs, each with whether it is trained."""
@@ -76,16 +71,19 @@ def describe(data: PreparedData) -> dict[str, Any]:
     return report | {"overlap": data.overlap, "labels": data.labels, "weights": weights, "notes": data.notes}
 
 
+def describe_example(example: Located, stats: DataStats, tokenizer: Tokenizer) -> dict[str, Any]:
+    tokens = example.examples.tokens[example.examples.span(example.position)]
+    if stats.kind == "prompts":  # Without the token that stands in for the answer
+        expected = stats.for_rewards[example.row].expected
+        return {"row": example.row, "text": tokenizer.decode(tokens[:-1]), "trained": [], "expected": expected}
+    trained = [text for text, is_trained in example.pieces(tokenizer) if is_trained]
+    described = {"row": example.row, "text": tokenizer.decode(tokens), "trained": trained}
+    verdicts = {"pairs": ("chosen", "rejected"), "labelled": ("desirable", "undesirable")}.get(stats.kind)
+    return described | ({"answer": verdicts[example.examples.is_rejected(example.position)]} if verdicts else {})
+
+
 def _describe_rows(splits: list[TracedExamples], stats: DataStats, tokenizer: Tokenizer) -> dict[str, Any]:
-    samples = [
-        {
-            "row": example.row,
-            "text": tokenizer.decode(example.examples.tokens[example.examples.span(example.position)]),
-            "trained": [text for text, is_trained in example.pieces(tokenizer) if is_trained],
-        }
-        | ({"answer": verdict} if (verdict := example.verdict(stats.kind)) else {})
-        for example in in_file_order(splits)
-    ]
+    samples = [describe_example(example, stats, tokenizer) for example in in_file_order(splits)]
     skipped = sorted((row, reason) for reason, rows in stats.skipped.items() for row in rows)
     return {
         "rows": stats.rows,

@@ -166,7 +166,7 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
         )
     if all(is_text) and options.system_prompt:
         raise OptionError("The data is `text` rows, which have no place for --data.system_prompt. Set it to null.")
-    if any(is_text) and train_stats.kind != "prompts":
+    if any(is_text) and (marker or train_stats.kind == "answers") and train_stats.kind != "prompts":
         trained = f"what follows the last {marker!r}" if marker else "every token, as no --data.response_marker is set"
         notes.append(wrapped(f"Text is used as it is, and the loss covers {trained}."))
     if not all(is_text):
@@ -178,11 +178,13 @@ def _tokenize(datasets: list[Dataset], renderer: Renderer, notes: list[str], tem
         notes.append(wrapped(f"Most rows are rendered with {usual!r:.200}, so prompts will be too."))
     tokenizer = replace(tokenizer, template=template, stop_ids=tokenizer.stop_ids | renderer.turns.stop_ids)
     labels = train_stats.answers.labels(datasets[0].labels) if options.labels is None else options.labels
-    if train_stats.kind == "prompts":
-        notes.append("The answers will be sampled. Until then, a stop token stands in for each.")
-    elif labels:
+    if labels:
         notes.append(_describe_labels(labels, train_stats))
-    elif options.labels is None and all(schema.has_class_field for schema in train_stats.schemas):
+    elif (
+        options.labels is None
+        and train_stats.kind == "answers"
+        and all(schema.has_class_field for schema in train_stats.schemas)
+    ):
         notes.append(wrapped(_NO_LABELS))
     return PreparedData(train, splits[1] if len(splits) > 1 else None, tokenizer, notes, list(all_stats), labels=labels)
 

@@ -66,7 +66,7 @@ class Renderer:
         content: Conversation | Document,
         first_answers: FirstAnswers = list,
         value: int | None = None,  # With one, the content is judged as a whole, and so must be one example.
-        only_prompt: bool = False,
+        prefill: str | None = None,  # With one, only the prompt is kept, and this follows it.
     ) -> Rendered:
         if isinstance(content, Conversation) and content.answers[0] >= MAX_MESSAGES:
             raise _too_many_turns()
@@ -77,9 +77,9 @@ class Renderer:
             return rendered
         if len(rendered.samples) > 1:
             raise TemplateRefusal("rewrites earlier turns, so several answers can't be judged as one")
-        if only_prompt:  # Tokenised alone, as it is when the model is asked
+        if prefill is not None:  # Tokenised alone, as it is when the model is asked
             text, _, answer_start = rendered.samples[0]
-            rendered = rendered._replace(samples=[RenderedText(text[:answer_start], [])])
+            rendered = rendered._replace(samples=[RenderedText(text[:answer_start] + prefill, [])])
         return rendered._replace(value=value)
 
     def _document(self, document: Document) -> Rendered:

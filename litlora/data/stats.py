@@ -65,17 +65,19 @@ class DataStats:
         used = {name for schema in self.schemas for name in (*schema.main_fields, *schema.extra_fields.values())}
         if UNDESIRABLE in self.skipped:
             used |= {name for schema in self.schemas for name in schema.verdicts}
-        used |= self.columns.keys() if self.kind == "prompts" else self.fields_read.keys()  # Rewards get every field.
+        used |= self.fields_read.keys()
+        unused_title = "Only for the rewards" if self.kind == "prompts" else "Not used"
         more = "".join(f", {part} in {name!r:.40}" for name, part in self.fields_read.items())
         masks = ", ".join(f"{name!r:.40}" for name in sorted(self.mask_fields))
         unused = ", ".join(f"{name!r:.40}" for name in self.columns if name not in used | self.mask_fields)
         notes = [
-            f"Fields: {'; '.join(found)}{more}{masks and f', masks in {masks}'}.{unused and f' Not used: {unused}.'}",
+            f"Fields: {'; '.join(found)}{more}{masks and f', masks in {masks}'}."
+            f"{unused and f' {unused_title}: {unused}.'}",
             *self.skip_notes(),
             *(f"In {count_of(len(rows))} ({first_rows(rows)}), {remark}." for remark, rows in self.remarks.items()),
         ]
         classes = [name for name in self.columns if name not in used and simplified(name) in CLASSES]
-        if classes and all(schema.text for schema in self.schemas):
+        if classes and self.kind == "answers" and all(schema.text for schema in self.schemas):
             notes.append(how_to_predict(classes[0]))
         if self.kind == "answers" and self.has_pairs:
             notes.append(_PAIRS_UNUSED)

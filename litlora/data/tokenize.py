@@ -11,7 +11,7 @@ from tokenizers import Encoding
 
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.data.examples import Example, ExampleStore, TracedExamples, answered, digest
-from litlora.data.objective_rows import IDENTICAL
+from litlora.data.preference_rows import IDENTICAL
 from litlora.data.render import Rendered, RenderedText
 from litlora.data.stats import DataStats
 

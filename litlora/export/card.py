@@ -30,7 +30,7 @@ _SHOWN = re.compile(
     r"lora_|objective\.|optimizer\.|precision|quantize|seed|"
     r"train\.(global_batch_size|epochs|max_seq_length|max_norm|.*lr)"
 )
-_FIGURES = ("steps", "tokens", "trained_tokens", "val_loss")
+_FIGURES = ("steps", "tokens", "trained_tokens")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("litlora.export", ""), trim_blocks=True, keep_trailing_newline=True
 )
@@ -110,6 +110,16 @@ def _figures(folder: Path) -> dict[str, Any]:
     """The summary is of the run's end, so it says nothing of an earlier checkpoint."""
     path = folder.parent / SUMMARY_FILE
     summary = read_json(path) if folder.name == FINAL and path.exists() else {}
-    before = [entry.get("loss") for entry in summary.get("validations", []) if entry.get("step") == 0]
-    figures = {name: summary.get(name) for name in _FIGURES} | {"val_loss_before": next(iter(before), None)}
+    validations = summary.get("validations") or []
+    ends: dict[str, Any] = {"before": next((each for each in validations if each.get("step") == 0), {})}
+    ends["after"] = validations[-1] if summary.get("val_loss") is not None and validations else {}
+    # The objective's own first metric. A policy's loss says nothing.
+    names = ["reward"] if summary.get("train_reward") else ["loss", *list(summary.get("train_metrics") or ())[:1]]
+    values = {
+        f"{name} {end}": ((each.get("metrics") or {}) | each).get(name) for name in names for end, each in ends.items()
+    }
+    return _numbers({name: summary.get(name) for name in _FIGURES}) | {"validation": _numbers(values)}
+
+
+def _numbers(figures: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in figures.items() if isinstance(value, int | float)}

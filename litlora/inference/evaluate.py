@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from litlora.chat_format.tokenizer import Tokenizer
+from litlora.chat_format.tool_calls import is_match
 from litlora.data.examples import Examples, TracedExamples
 from litlora.data.inspect import in_file_order
 from litlora.data.prepare import PreparedData, prepare
@@ -26,7 +27,6 @@ from litlora.inference.llm import LLM
 from litlora.inference.prompts import Prompt
 from litlora.inference.run_data import RunData, trained_prompts, with_earlier_prompts
 from litlora.inference.source import ModelSource
-from litlora.inference.tool_calls import is_match
 from litlora.options.data import MAX_LABELS, DataOptions
 from litlora.options.inference import EvaluateOptions, SamplingOptions
 

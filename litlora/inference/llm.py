@@ -15,6 +15,7 @@ from typing_extensions import Unpack
 from litlora.adapters.new_tokens import starting_rows, unknown_tokens
 from litlora.adapters.peft import CONFIG_FILE, StoredAdapter
 from litlora.chat_format.tokenizer import Tokenizer
+from litlora.chat_format.tool_calls import find_calls
 from litlora.errors import CheckpointError, OptionError
 from litlora.generation.engine import Engine, max_length
 from litlora.generation.sampling import AnswerText
@@ -24,7 +25,6 @@ from litlora.inference.classify import classify
 from litlora.inference.device_map import DeviceMap, ModelValues, SharedWeights, choose_device_map, empty_model
 from litlora.inference.prompts import Messages, Prompt, TooLong, Tools, encode
 from litlora.inference.source import ModelSource
-from litlora.inference.tool_calls import find_calls
 from litlora.model.adapted import AdaptedModel
 from litlora.model.config import Dtypes, LoRAConfig
 from litlora.model.fast_paths import Case, FastPaths

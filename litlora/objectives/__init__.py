@@ -1,7 +1,9 @@
 """What a run optimises. A new objective is a file here, and a row of `BUILT_IN`."""
 
 import dataclasses
+from typing import get_args
 
+from litlora.data.examples import DataKind
 from litlora.errors import OptionError
 from litlora.objectives.dpo import DPO
 from litlora.objectives.grpo import GRPO
@@ -32,8 +34,11 @@ def objective_of(options: FinetuneOptions) -> Objective:
     objective = _unconfigured(settings)
     own = {key: given.pop(key) for key in settings_of(objective) if key in given}
     objective = dataclasses.replace(objective, **own) if own else objective  # type: ignore[type-var]
-    if unused := [key for key in given if objective.data != "prompts" or key not in _OF_SAMPLING]:
-        raise OptionError(f"objective.{unused[0]} does not apply to the objective {name}. Remove it, or change that.")
+    if unused := [key for key in given if not _takes(objective, key)]:
+        users = " or ".join(key for key, kind in BUILT_IN.items() if _takes(kind(), unused[0]))
+        raise OptionError(
+            f"objective.{unused[0]} does not apply to the objective {name}. Remove it, or give --objective {users}."
+        )
     if own.get("beta") == 0 and objective.data != "prompts":
         raise OptionError(f"With an objective.beta of 0, {name} would learn no preference. Give a positive one.")
     if options.method == "full" and not objective.is_supervised:
@@ -52,10 +57,17 @@ def settings_of(objective: Objective) -> dict[str, object]:
     }
 
 
+def _takes(objective: Objective, option: str) -> bool:
+    return option in settings_of(objective) or (objective.data == "prompts" and option in _OF_SAMPLING)
+
+
 def _unconfigured(settings: ObjectiveOptions) -> Objective:
     if (given := settings.code.objective) is not None:
         if not isinstance(given, Objective):
             raise OptionError(f"objective takes a name or an instance of litlora.Objective, not {given!r:.60}.")
+        for name, allowed in {"data": get_args(DataKind), "mean_over": ("answers", "tokens")}.items():
+            if getattr(given, name) not in allowed:
+                raise OptionError(f"The objective's {name} is {getattr(given, name)!r:.60}. Use one of {allowed}.")
         return given
     if settings.name.startswith(FROM_PYTHON):
         raise OptionError(

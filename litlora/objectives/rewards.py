@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
+from fractions import Fraction
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3}(?!\d))?"
+_NUMBER = re.compile(rf"((?<![\w)])-)?(?:\\[dt]?frac{{(-?{_DECIMAL})}}{{({_DECIMAL})}}|({_DECIMAL})(?:/({_DECIMAL}))?)")
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
@@ -27,9 +28,13 @@ def valid_json(answer: str, expected: str) -> bool:
     return isinstance(value, dict | list)
 
 
-def last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def last_number(text: str) -> Fraction | None:
+    try:
+        sign, *parts = _NUMBER.findall(_without_reasoning(text).replace("\N{MINUS SIGN}", "-"))[-1]
+        above, *below = (Fraction(part.replace(",", "")) for part in parts if part)
+        return (-above if sign else above) / (below[0] if below else 1)
+    except (IndexError, ZeroDivisionError, ValueError):  # The last is for thousands of digits.
+        return None
 
 
 def _without_reasoning(text: str) -> str:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from litlora.chat_format.replies import ReplyParser
 from litlora.chat_format.template import variables_read
 from litlora.errors import InputError
 from litlora.generation.engine import Request
@@ -14,7 +15,6 @@ from litlora.inference.llm import LLM
 from litlora.inference.prompts import Prompt, TooLong, encode
 from litlora.options.inference import SamplingOptions
 from litlora.server.protocol import MAX_CHOICES, APIError, Body, ChatBody, CompletionBody, read_body
-from litlora.server.replies import ReplyParser
 from litlora.server.worker import Update
 
 Json = dict[str, Any]

@@ -27,6 +27,7 @@ from litlora.objectives.rewards import BUILT_IN, last_number
 from litlora.options.objective import FROM_PYTHON, ObjectiveOptions
 from litlora.parallel.launch import Request
 
+_ARE_TEXTS = " As in TRL, completions are lists of messages only if `prompt` is one in the data."
 _USAGE = f"Give {', '.join(BUILT_IN)} or FILE.py:NAME"
 
 
@@ -38,6 +39,7 @@ class ToReward(Request):
     rows: list[int]
     completions: list[str]
     completion_ids: list[list[int]]
+    replies: list[str]  # The completions without their reasoning, for the built-in rewards
     group_size: int
     step: int  # How many are done
     steps: int
@@ -79,7 +81,7 @@ class Rewards:
                         f"Row {number} of {stats.name} has no {lacks}. Put it in `answer`, or name its field with "
                         "--data.response_field."
                     )
-        given = self._arguments(ToReward("train", [], [], [], 0, 0, 0, 0), slice(0))
+        given = self._arguments(ToReward("train", [], [], [], [], 0, 0, 0, 0), slice(0))
         for name, function in zip(self._names, self._functions, strict=True):
             try:
                 inspect.signature(function or (lambda: None)).bind(**_accepted(function or (lambda: None), given))
@@ -116,16 +118,16 @@ class Rewards:
     def _scores(self, place: int, request: ToReward, loggers: Mapping[str, Any]) -> list[float]:
         if (function := self._functions[place]) is None:
             rows, score = self._stats[request.split].for_rewards, BUILT_IN[self._named[place]]
-            return [
-                float(score(text, rows[n].expected)) for text, n in zip(request.completions, request.rows, strict=True)
-            ]
+            return [float(score(text, rows[n].expected)) for text, n in zip(request.replies, request.rows, strict=True)]
         subject, count = f"The reward {self._names[place]}", len(request.rows)
         try:
             values = self._call(function, self._arguments(request, slice(None)) | dict(loggers))
         except Exception as error:
+            are_texts = isinstance(self._stats[request.split].for_rewards[request.rows[0]].prompt, str)
+            hint = _ARE_TEXTS * (are_texts and "string indices" in str(error))
             where = self._place(request, self._failing_group(function, request))
             raise RewardFailed(
-                f"{subject} failed on {where}, with {type(error).__name__}: {str(error).rstrip('.')}."
+                f"{subject} failed on {where}, with {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
             ) from error
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != count:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from litlora.chat_format.replies import ReplyParser
+from litlora.chat_format.tokenizer import Tokenizer
 from litlora.data.batches import GlobalBatch, count_steps
 from litlora.data.examples import answered, examples_of
 from litlora.errors import TrainingError
@@ -59,8 +61,11 @@ class Rollouts:
         ended = [answer[-1] in tokenizer.stop_ids for answer in answers]
         written = [answer[: len(answer) - stop] for answer, stop in zip(answers, ended, strict=True)]
         texts = tokenizer.backend.decode_batch(written, skip_special_tokens=True)
+        replies = [_reply(request.prompt, tokens, tokenizer) for request, tokens in zip(requests, written, strict=True)]
         step = max(batch.step - 1, 0)
-        rewarded = self._reward(ToReward(self._split, rows, texts, answers, size, step, self._steps, batch.epoch))
+        rewarded = self._reward(
+            ToReward(self._split, rows, texts, answers, replies, size, step, self._steps, batch.epoch)
+        )
         gains = advantages(rewarded.totals.reshape(-1, size))
         lengths = list(map(len, answers))
         figures = {"length": np.mean(lengths), "truncated": 1 - np.mean(ended), "no_signal": 1 - gains.any(1).mean()}
@@ -115,6 +120,12 @@ class Rollouts:
                     "No prompt's answers have differed in reward so far, so there is nothing to learn from.\n"
                     "Check the reward and --objective.max_new_tokens, or start from a supervised run."
                 )
+
+
+def _reply(prompt: Sequence[int], answer: Sequence[int], tokenizer: Tokenizer) -> str:
+    """What is left without the reasoning, in whichever way the model marks that. Nothing, if that was cut off."""
+    parser = ReplyParser(tokenizer.template.source if tokenizer.template else "", tokenizer.decode(prompt[-16:]), None)
+    return "".join(text for kind, text in parser.add(tokenizer.decode(answer), final=True) if kind == "content")
 
 
 class CompletionLog:

@@ -195,8 +195,10 @@ class Run:
         best = self._ranks.gather(best)[0]
         assert best is not None
         restore(best, self._trainer.optimizer, self._ranks)
+        figure = "reward" if job.inputs.generations else "loss"
         self._report(
-            f"Stopping early {where}: no better loss in {job.options.eval.patience} validations (--eval.patience).\n"
+            f"Stopping early {where}: no better {figure} in {job.options.eval.patience} validations "
+            "(--eval.patience).\n"
             f"The result has the weights of step {best.step}, which was the best."
         )
         return best.step

@@ -16,6 +16,7 @@ PROMPT = "<|start|>user\nSky?<|end|><|start|>assistant\n"
 PAIRS = {
     "TRL": {"prompt": "Sky?", "chosen": "Blue", "rejected": "Red"},
     "other case": {"Prompt": "Sky?", "Chosen": "Blue", "REJECTED": "Red"},
+    "with a label": {"prompt": "Sky?", "chosen": "Blue", "rejected": "Red", "label": 1},
     "conversational": {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
     "implicit prompt": {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
     "as JSON text": {"chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
@@ -47,6 +48,11 @@ PROMPTS = {
     "MATH": ({"problem": "Sky?", "solution": "So it is blue", "answer": "Blue"}, "Sky?", "Blue"),
     "beside its source": ({"question": "The sky?", "prompt": [ASKED], "answer": 4, "input": "x"}, [ASKED], "4"),
     "verl": ({"prompt": [ASKED], "reward_model": {"ground_truth": "Blue"}}, [ASKED], "Blue"),
+    "made from another field": ({"Question": "Sky", "Prompt": "Sky?", "answer": ["Blue"]}, "Sky?", "Blue"),
+    "beside the whole text": ({"input": "Sky?", "output": "Blue", "text": "In: Sky? Out: Blue"}, "Sky?", "Blue"),
+    "UltraChat": ({"prompt": "Sky", "messages": [ASKED, GOOD]}, [ASKED], "Blue"),
+    "a pair": (PAIRS["implicit prompt"] | {"source": "web"}, [ASKED], "Blue"),
+    "transcripts": (PAIRS["Anthropic"], [ASKED], "Blue"),
     "answered": ({"messages": [ASKED, GOOD]}, [ASKED], "Blue"),
     "unanswered": ({"messages": [ASKED], "label": 0}, [ASKED], "0"),
 }
@@ -110,10 +116,10 @@ def test_a_pair_is_cut_or_skipped_as_a_whole(read):
 def test_kto_reads_labels_and_pairs(read, tmp_path):
     (file := tmp_path / "rows.csv").write_text("prompt,completion,Label\nSky?,Blue,TRUE\nSky?,Red,0\nSea?,Red,-1\n")
     assert read("kto", file)["prepared"].train.values.tolist() == [1, 0, 0]
-    assert read("kto", [PAIRS["OpenAI"]])["prepared"].train.values.tolist() == [1, 0]
+    assert read("kto", [PAIRS["TRL"] | {"label": 0}])["prepared"].train.values.tolist() == [1, 0]
     with pytest.raises(litlora.DataError, match=r"rows.csv, line 2: .* use --objective kto"):
         read("dpo", file)
-    for label, message in ((3, "'label' is 3"), (None, "needs one `label`")):
+    for label, message in ((3, "'label' is 3"), (None, "the label is empty")):
         with pytest.raises(litlora.DataError, match=message):
             read("kto", [{"prompt": "Sky?", "completion": "Blue", "label": label}])
 
@@ -122,13 +128,42 @@ def test_kto_reads_labels_and_pairs(read, tmp_path):
 def test_every_form_of_prompt_is_asked_alike(form, read):
     row, prompt, expected = PROMPTS[form]
     report = read("grpo", [row])
-    assert report["samples"][0]["text"] == f"{PROMPT}<|end|>"
+    assert report["samples"] == [{"row": 1, "text": PROMPT, "trained": [], "expected": expected}]
     assert report["prepared"].stats[0].for_rewards == {1: (prompt, expected, row)}
+
+
+def test_an_answer_goes_on_from_the_prompts_last_turn(read):
+    begun = [ASKED, turn("assistant", "Well.\n<think>")]
+    assert read("grpo", [{"prompt": begun}])["samples"][0]["text"] == f"{PROMPT}Well.\n<think>"
+
+
+def test_no_part_of_a_prompt_is_dropped_unasked(read):
+    with pytest.raises(litlora.DataError, match=r"fields are 'prompt', 'question', and .*--data.prompt_field"):
+        read("grpo", [{"prompt": "Solve this:", "question": "2 + 2", "answer": 4}])
+
+
+def test_texts_without_a_prompt_share_their_beginning(read):
+    assert trained(read("dpo", [{"chosen": "It is black.", "rejected": "It is blue."}])) == [[" black."], [" blue."]]
+
+
+@pytest.mark.parametrize(
+    ("objective", "row", "reason"),
+    [
+        ("dpo", PAIRS["Alpaca"] | {"chosen": ""}, "no answer"),
+        ("dpo", {"prompt": "Sky?", "chosen": "Blue"}, "rejected answer is empty"),
+        ("dpo", {"prompt": "Sky?", "response": "Blue", "rejected": False}, "rejected answer is empty"),
+        ("dpo", {"chosen": "Sky: blue", "rejected": "Sea: red"}, "same prompt"),
+        ("kto", {"messages": [ASKED, GOOD, ASKED, turn("assistant", "")], "label": False}, "labelled answer is empty"),
+    ],
+)
+def test_no_other_text_takes_a_missing_answers_place(objective, row, reason, read):
+    (skipped,) = read(objective, [PAIRS["TRL"], row])["skipped"]
+    assert reason in skipped["reason"]
 
 
 def test_prompts_may_be_plain_text_or_one_column(read, tmp_path):
     report = read("grpo", [{"text": "Q: Sky?\nA: Blue"}], **{"data.response_marker": "A: "})
-    assert report["samples"][0]["text"] == "Q: Sky?\nA:<|end|>"
+    assert report["samples"][0]["text"] == "Q: Sky?\nA:"
     assert report["prepared"].stats[0].for_rewards[1].expected == "Blue"
     (file := tmp_path / "rows.csv").write_bytes(b"\xef\xbb\xbfPrompt\r\nSky?\r\n")
-    assert read("grpo", file)["samples"][0]["text"] == f"{PROMPT}<|end|>"
+    assert read("grpo", file)["samples"][0]["text"] == PROMPT

@@ -32,6 +32,11 @@ ROWS = {3: RewardRow("1 + 1?", "2", {"prompt": "1 + 1?", "answer": 2}), 8: Rewar
         (final_number, "It is -2", "2", False),
         (final_number, "Sizes 1,2", "2", True),
         (final_number, "About .5", "0.5", True),
+        (final_number, r"So -\frac{3}{2}", "-3/2", True),
+        (final_number, "1/2", r"\frac{3}{2}", False),
+        (final_number, "0.00001", "1e-05", True),
+        (final_number, "<think>It is 4.</think>Who knows", "4", False),
+        (final_number, "1/0", "0", False),
         (final_number, "I can't say", "0", False),
         (valid_json, '```json\n{"a": [1]}\n```', "", True),
         (valid_json, '{"a": NaN}', "", False),
@@ -48,7 +53,9 @@ def rewarded(*functions, **settings):
     rewards = Rewards(parse_options("any", None, {"objective": {"rewards": functions, **settings}})[0].objective)
     stats = DataStats("sums.jsonl", for_rewards=ROWS)
     rewards.set_data(stats, stats)
-    return rewards(ToReward("train", [3, 3, 8, 8], ["2", "5", "4", "x"], [[1], [2], [3], [4]], 2, 0, 9, 1))
+    return rewards(
+        ToReward("train", [3, 3, 8, 8], ["2", "5", "4", "x"], [[1], [2], [3], [4]], list("254x"), 2, 0, 9, 1)
+    )
 
 
 def test_functions_are_called_as_trl_calls_them():

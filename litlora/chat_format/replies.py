@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
-from litlora.inference.tool_calls import CALL_OPENERS, THOUGHTS, Call, split_calls
+from litlora.chat_format.tool_calls import CALL_OPENERS, THOUGHTS, Call, split_calls
 
 Piece = tuple[Literal["reasoning_content", "content"], str]
 

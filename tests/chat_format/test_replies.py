@@ -1,8 +1,8 @@
 import pytest
 
 from litlora.chat_format.messages import read_messages, read_tools
+from litlora.chat_format.replies import ReplyParser
 from litlora.chat_format.template import ChatTemplate, style_source
-from litlora.server.replies import ReplyParser
 from tests.data.stand_ins import shared
 
 TOOLS = read_tools(

@@ -2,7 +2,7 @@ import pytest
 
 from litlora.chat_format.messages import read_messages, read_tools
 from litlora.chat_format.template import ChatTemplate
-from litlora.inference.tool_calls import find_calls, is_match
+from litlora.chat_format.tool_calls import find_calls, is_match
 from tests.data.stand_ins import shared
 
 CALL = '<tool_call>\n{"name": "fly", "arguments": {"to": "Oslo", "height": 2, "fast": true}}\n</tool_call>'
