@@ -45,17 +45,22 @@ class DecodeGraphs:
         say: Callable[[str], None],
     ) -> None:
         self._model, self._run, self._caches, self._device, self._say = model, run, caches, device, say
+        self._decoder = getattr(model, "decoder", model)  # A run that samples wraps it anew for each step.
         self.clear()
 
     @property
     def work(self) -> bool:
         """After `unload`, a replay would read freed memory."""
-        return self._model not in _failed and not self._model.norm.weight.is_meta
+        return self._decoder not in _failed and not self._model.norm.weight.is_meta
 
     def clear(self) -> None:
         self._logits: dict[int, Tensor] = {}  # By batch size, where a replay leaves its result
         self._checked = Counter[int]()
         self._graphs = CudaGraphs(functools.partial(_record, self._run, self._logits), self._device)
+
+    def size_for(self, count: int) -> int:
+        """As a batch's sequences end, padding it to a size that has a graph costs less than capturing another."""
+        return min((size for size in self._checked if count <= size < 2 * count), default=padded_size(count))
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits, which the next call overwrites. `batch` is on the host."""
@@ -78,7 +83,7 @@ class DecodeGraphs:
             self._checked[size] += 1
             return expected
         self._say(f"Generating without CUDA graphs, because {failure}.")
-        _failed.add(self._model)
+        _failed.add(self._decoder)
         self.clear()
         rewind()
         return self._run(batch.to(self._device))  # Again, as the replay may have written wrong keys.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from litlora.batch import Batch, Piece
-from litlora.generation.graphs import DecodeGraphs, padded_size
+from litlora.generation.graphs import DecodeGraphs
 from litlora.model.adapted import Model
 from litlora.model.cache import CacheLayout
 
@@ -129,7 +129,7 @@ class Slots:
         ready = self._slots[: len(ready)]
         pieces = [Piece(slot.tokens[-1:], slot.cached, len(slot.tokens)) for slot in ready]
         graphs = self._graphs if self._graphs and self._graphs.work else None
-        batch = Batch.of_pieces(pieces + self._padding(len(ready)) if graphs else pieces)
+        batch = Batch.of_pieces(pieces + self._padding(len(ready), graphs.size_for(len(ready))) if graphs else pieces)
         if graphs or self._device.type != "cpu":  # A GPU's kernels and graphs are made anew for each shape.
             batch = replace(batch, longest=self._layout.capacity)
         logits = graphs(batch) if graphs else self._run(batch.to(self._device))
@@ -142,9 +142,9 @@ class Slots:
         self._layout.batch, self._layout.prefilled = batch, prefilled
         return self.model(batch, self._caches)
 
-    def _padding(self, count: int) -> list[Piece]:
+    def _padding(self, count: int, size: int) -> list[Piece]:
         """Fills a batch up to one of a few sizes. It writes past the end of what a KV cache holds in those slots."""
-        others = self._slots[count : padded_size(count)]
+        others = self._slots[count:size]
         if not self.rewinds and any(slot.role != "idle" for slot in others):
             return []
         for slot in others:

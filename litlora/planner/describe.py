@@ -81,7 +81,7 @@ def _sampling_lines(plan: Plan, inputs: PlanInputs) -> list[str]:
     return [
         f"Each prompt gets {inputs.generations} samples of up to {inputs.new_tokens:,} tokens "
         "(--objective.num_generations, .max_new_tokens),",
-        f"  in a KV cache of {plan.cached_tokens:,} tokens. The estimate is for samples that all reach that limit.",
+        f"  of which {plan.sampled_at_once:,} are written at once. The estimate is for samples that reach the limit.",
     ]
 
 

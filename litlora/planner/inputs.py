@@ -109,7 +109,11 @@ class PlanInputs:
         return flops > _FLOPS_WORTH_MEASURING["cuda" if device_type == "cuda" else "cpu"]
 
     def planner(self, precision: Precision, hardware: Hardware) -> Planner:
-        return Planner(self.empty_model(precision), precision, self.workload, hardware)
+        model = self.empty_model(precision)
+        if self.objective.uses_reference and self.options.initial_adapter:  # Each rank keeps a copy of that adapter.
+            copies = (layer.frozen_adapter({}).cast or () for layer in model.adapted_layers().values())
+            hardware = replace(hardware, used_bytes=hardware.used_bytes + sum(t.nbytes for ab in copies for t in ab))
+        return Planner(model, precision, self.workload, hardware)
 
     def fitting_planner(self, precision: Precision, hardware: Hardware) -> Planner:
         """Raises an error that says what would fit, if no plan does."""

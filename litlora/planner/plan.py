@@ -62,7 +62,7 @@ class Plan:
     # What `auto` would take in place of a named policy, if that is several times as fast, and its estimated seconds
     faster_policy: WrapPolicy | None = None
     faster_seconds: float | None = None
-    # If answers are sampled: the KV cache for all that a rank samples at once, and what a recurrent state takes of it
+    sampled_at_once: int = 0  # This and the next two store a `SamplingCache`.
     cached_tokens: int = 0
     state_tokens: int = 0
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from litlora.data.batches import Packing, memory_cost
 from litlora.errors import OptionError
-from litlora.generation.engine import CAPACITY_STEP, FORWARD_TOKENS
 from litlora.model.fast_path_checks.kernels import shares_prefixes
 from litlora.model.gpt import GPT
 from litlora.model.lora import linear_layers
@@ -20,12 +19,13 @@ from litlora.options.run import Precision, WrapPolicy
 from litlora.parallel.fsdp import Sharding
 from litlora.planner.activations import ActivationChooser
 from litlora.planner.hardware import GIB, Hardware
-from litlora.planner.memory import Breakdown, MemoryModel
+from litlora.planner.memory import MemoryModel
 from litlora.planner.plan import MicroBatchPlan, Plan, StagePlan, policy_for
+from litlora.planner.sampling import SamplingCache, SamplingMemory
 from litlora.planner.search import USUAL_SHARE, Layout, Search
 from litlora.planner.stages import Cut, PipelinePacking
 from litlora.planner.timing import EIGHT_BIT_SPEED, TimeModel, matmul_flops
-from litlora.planner.workload import MOST_SAMPLED_AT_ONCE, Workload
+from litlora.planner.workload import Workload
 
 _SIZE_RATIO = 1.25  # Between the micro-batch sizes that each get their own activation checkpointing
 _WORTHWHILE_SAVING = 0.0005  # Of the peak. `optimize: memory` gives up no time for less.
@@ -37,8 +37,6 @@ _FLOPS_WORTH_COMPILING = {"cpu": 4e13, "cuda": 1e16}
 _BLOCK_FLOPS_THAT_HIDE_LAUNCHES, _MORE_LAUNCHES = 4e12, 2
 _BLOCK_FLOPS_OF_A_CAPTURE = 1.5e12
 _RARE_SHARE = 0.02  # Of the steps. If more have an example that is too long for the CUDA graphs, none are used.
-_SAMPLING_SHARE = 0.85  # Of the budget. Copying and resizing the KV cache take some more.
-_SAMPLED_LOGIT_BYTES = 20  # Sampling holds five copies of the logits in float32.
 _MUCH_SLOWER, _SECONDS_WORTH_SAYING = 2, 2  # A named policy beside `auto`'s: the factor, and the whole run's loss
 
 
@@ -52,7 +50,8 @@ class Planner:
         self._block_flops = matmul_flops(model.blocks) / len(model.blocks)  # The mean
         self._compiled = self._worth_compiling() if self._options.compile == "auto" else self._options.compile
         self.memory = MemoryModel(model, hardware, self._compiled, self._longest, self._options.optimizer_name)
-        self._timing = TimeModel(model, self.memory, hardware, self._compiled, workload)
+        self._sampling = SamplingMemory(model, self.memory, workload, hardware)
+        self._timing = TimeModel(model, self.memory, self._sampling, hardware, self._compiled, workload)
         asked = self._options.grad_checkpoint
         self._activations = ActivationChooser(self.memory, asked, hardware.device_type, self._longest)
         self._search = Search(model, workload, hardware, self._activations, self._timing, self._may_graph)
@@ -106,10 +105,11 @@ class Planner:
         sharding, least = plan.sharding, self._activations.least_need(plan.sharding)
         sizes = ((size, stage) for stage, own in enumerate(passes(plan)) for size in own)
         budget = max(self.memory.needed_gib(sharding, size.savers, size.tokens, stage=stage) for size, stage in sizes)
+        cache = SamplingCache(plan.sampled_at_once, plan.cached_tokens, plan.state_tokens)
         while budget > 0:  # A budget of 0 gives the smallest micro-batches, each with the least memory.
             budget = least + _TIGHTER_SHARE * (budget - least) if budget > 1.01 * least else 0
             layout = self._by_rule(sharding, budget, plan.micro_batch_tokens if budget else 1, plan.cut)
-            if passes(tighter := self._plan(layout, budget, graphs=False)) != passes(plan):
+            if passes(tighter := self._plan(layout, budget, graphs=False, cache=cache)) != passes(plan):
                 return tighter
         return None
 
@@ -127,21 +127,22 @@ class Planner:
         cut = cut or Cut(self.workload.most_examples) if sharding.stages else None
         return Layout(sharding, min(self._search.allowed_tokens(sharding, budget), most_tokens), cut)
 
-    def _plan(self, layout: Layout, budget: float, graphs: bool = True) -> Plan:
+    def _plan(self, layout: Layout, budget: float, graphs: bool = True, cache: SamplingCache | None = None) -> Plan:
         sharding, memory, workload = layout.sharding, self.memory, self.workload
+        cache = cache or self._sampling.cache(sharding, budget)
         replicas = sharding.data_parallel_size(self.hardware.ranks)
         sampled = workload.sampled_sizes(workload.packing(layout.most_tokens, layout.cut), replicas)
         tokens = self._usual_tokens(layout, [size for step in sampled for size in step if size])
         packing = workload.packing(tokens, layout.cut)
         by_stage = [self._passes(sharding, stage, tokens, budget) for stage in range(sharding.stage_count)]
         graphs = graphs and self._use_graphs(sharding, packing, [own[0] for own in by_stage], budget, sampled)
-        stages, (cached_tokens, state_tokens) = [], self._sampling_cache(sharding, budget)
+        stages = []
         for stage, own in enumerate(by_stage):
             peaks = [memory.peak(sharding, size.savers, size.tokens, stage=stage) for size in own]
             if graphs:
                 peaks.append(memory.peak(sharding, own[0].savers, *self._graphed_size(packing, replicas), stage))
-            if cached_tokens:
-                peaks.append(self._sampling_peak(sharding, stage, cached_tokens))
+            if cache.tokens:
+                peaks.append(self._sampling.peak(sharding, stage, cache.tokens))
             blocks = len(memory.own_blocks(sharding, stage))
             stages.append(StagePlan(blocks, own, max(peaks, key=lambda peak: peak.total_gib)))
         fullest = max(stages, key=lambda stage: stage.memory.total_gib)
@@ -149,7 +150,9 @@ class Planner:
         step = statistics.mean(map(len, sampled)), statistics.mean(map(sum, sampled))
         traffic = (memory.traffic_bytes(sharding, own[0].savers, *step, stage) for stage, own in enumerate(by_stage))
         timed = workload.timed_steps(packing, replicas)
-        seconds = self._timing.step_seconds(sharding, timed, lambda stage, n: policy_for(by_stage[stage], n), graphs)
+        seconds = self._timing.step_seconds(
+            sharding, timed, lambda stage, n: policy_for(by_stage[stage], n), graphs, cache
+        )
         micro_batches, taper = layout.cut or (0, 1)
         return Plan(
             **Plan.fields_of(sharding),
@@ -170,8 +173,9 @@ class Planner:
             steps=workload.steps,
             tokens=round(workload.tokens),
             estimated_seconds=seconds * workload.run_in_timed_steps,
-            cached_tokens=cached_tokens,
-            state_tokens=state_tokens,
+            sampled_at_once=cache.answers,
+            cached_tokens=cache.tokens,
+            state_tokens=cache.state_tokens,
         )
 
     def _usual_tokens(self, layout: Layout, sampled: list[int]) -> int:
@@ -199,37 +203,6 @@ class Planner:
         while tokens < self._longest:
             tokens = min(self._longest, max(math.ceil(tokens * _SIZE_RATIO), 64))
             yield tokens
-
-    # Sampling, which comes between steps and so has the activations' memory
-
-    def _sampling_cache(self, sharding: Sharding, budget: float) -> tuple[int, int]:
-        """The KV cache, in tokens, for as many of a replica's answers as fit at once. And a recurrent state's part."""
-        if not self.workload.new_tokens:
-            return 0, 0
-        stages = range(sharding.stage_count)
-        sizes = [self._cache_bytes(sharding, stage) for stage in stages]
-        state = max(math.ceil(state / token) for token, state in sizes)
-        slot = math.ceil(self._longest / CAPACITY_STEP) * CAPACITY_STEP + state
-        free = (_SAMPLING_SHARE * budget - self._sampling_peak(sharding, stage, 0).total_gib for stage in stages)
-        fitting = min(int(gib * GIB / token) for gib, (token, _) in zip(free, sizes, strict=True)) // slot
-        return slot * max(1, min(fitting, self._sampled_at_once(sharding) + bool(state))), state
-
-    def _sampling_peak(self, sharding: Sharding, stage: int, cached_tokens: int) -> Breakdown:
-        answers = self._sampled_at_once(sharding)
-        working = self.memory.without_gradients(min(FORWARD_TOKENS, answers * self._longest))
-        working += _SAMPLED_LOGIT_BYTES * answers * self.model.vocab_size
-        cache = cached_tokens * self._cache_bytes(sharding, stage)[0]
-        return replace(
-            self.memory.peak(sharding, ActivationPolicy(), 2, stage=stage), activations_gib=(working + cache) / GIB
-        )
-
-    def _sampled_at_once(self, sharding: Sharding) -> int:
-        replicas = sharding.data_parallel_size(self.hardware.ranks)
-        return min(math.ceil(self.workload.most_examples / replicas), MOST_SAMPLED_AT_ONCE)
-
-    def _cache_bytes(self, sharding: Sharding, stage: int) -> tuple[int, int]:
-        token, state = self.model.cache_bytes(self.memory.own_blocks(sharding, stage))
-        return max(token, math.ceil(state / self._longest), 1), state
 
     # CUDA graphs and compiling
 

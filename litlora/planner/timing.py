@@ -13,8 +13,9 @@ from litlora.model.gpt import GPT
 from litlora.model.lora import LoRALinear, linear_layers
 from litlora.model.transforms import ActivationPolicy
 from litlora.parallel.fsdp import Sharding
-from litlora.planner.hardware import Hardware
+from litlora.planner.hardware import GIB, Hardware
 from litlora.planner.memory import MemoryModel
+from litlora.planner.sampling import SamplingCache, SamplingMemory
 from litlora.planner.speeds import Speeds
 from litlora.planner.workload import Step, Workload
 
@@ -40,20 +41,39 @@ _SPECTRAL_BYTES, _SPECTRAL_FLOPS = 120, 45  # More, for each value of an adapter
 class TimeModel:
     """A CPU does one thing after the other. A GPU takes the longest of its kernels, its host and its link."""
 
-    def __init__(self, model: GPT, memory: MemoryModel, hardware: Hardware, compiled: bool, workload: Workload) -> None:
-        self._workload = workload
+    def __init__(
+        self,
+        model: GPT,
+        memory: MemoryModel,
+        sampling: SamplingMemory,
+        hardware: Hardware,
+        compiled: bool,
+        workload: Workload,
+    ) -> None:
+        self._sampling, self._workload = sampling, workload
         self._model, self._memory, self._hardware, self._compiled = model, memory, hardware, compiled
         self._speeds: Speeds = hardware.speeds_for(model.dtypes.weights)
         self._device = "cpu" if hardware.device_type == "cpu" else "gpu"
         self._mean_keys = functools.cache(functools.partial(_mean_keys, workload.train.lengths))
         self._block_costs = functools.cache(self._find_block_costs)
 
-    def step_seconds(self, sharding: Sharding, steps: Sequence[Step], policy_of: PolicyOf, graphed: bool) -> float:
+    def step_seconds(
+        self,
+        sharding: Sharding,
+        steps: Sequence[Step],
+        policy_of: PolicyOf,
+        graphed: bool,
+        cache: SamplingCache | None = None,
+    ) -> float:
         """The mean over these steps."""
+        at_once = (cache or self._sampling.cache(sharding, self._hardware.limit_bytes / GIB)).answers
         passes = functools.cache(functools.partial(self._passes, sharding))
         run = self._pipelined_seconds if sharding.stages else self._accumulating_seconds
         slowest = [
-            max(run(sharding, own, policy_of, passes, graphed) + self._preparing_seconds(sharding, own) for own in step)
+            max(
+                run(sharding, own, policy_of, passes, graphed) + self._preparing_seconds(sharding, own, at_once)
+                for own in step
+            )
             for step in steps
         ]
         last = max(self._optimizer_seconds(sharding, stage) for stage in range(sharding.stage_count))
@@ -65,7 +85,7 @@ class TimeModel:
         """For one micro-batch's forward and backward pass."""
         return self._seconds(np.add(*self._passes(sharding, stage, policy)), shape, graphed)
 
-    def _preparing_seconds(self, sharding: Sharding, shapes: Sequence[Shape]) -> float:
+    def _preparing_seconds(self, sharding: Sharding, shapes: Sequence[Shape], at_once: int) -> float:
         """The forward passes that an objective adds: those of its reference model, and sampling."""
         workload = self._workload
         if not (workload.extra_forward_passes or workload.new_tokens):
@@ -78,7 +98,8 @@ class TimeModel:
         fetching = (fetching + weights.copied_per_micro_batch / speeds.offload) / 2
         whole = sum(self._seconds(cost, shape, False, fetching) for shape in shapes) / sharding.stage_count
         answers = sum(shape.segments for shape in shapes)
-        decoding = self._seconds(cost, Shape(answers, answers), sharding.holds_all_weights, fetching)
+        rounds = -(-answers // at_once) if at_once else 0
+        decoding = rounds * self._seconds(cost, Shape(at_once, at_once), sharding.holds_all_weights, fetching)
         return workload.extra_forward_passes * whole + workload.new_tokens * decoding
 
     def _accumulating_seconds(

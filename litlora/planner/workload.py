@@ -36,7 +36,6 @@ _ROWS_SHARE: dict[DataKind, RowsShare] = {
     "labelled": "rank",
     "prompts": "rank",
 }
-MOST_SAMPLED_AT_ONCE = 256  # On one rank
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,8 @@ class Workload:
         """With the shapes that suit the first steps. The costs are those of `choose_shapes`, for the whole run."""
         steps, most = self._assignments(packing, ranks, self._first_steps), packing.max_tokens
         sample = [shape_of(entries) for by_rank in steps for entries in itertools.chain(*by_rank)]
-        if 0 < sum(shape.shared for shape in sample) < _LEAST_SHARED_FRACTION * sum(shape.tokens for shape in sample):
+        shared, tokens = sum(shape.shared for shape in sample), sum(shape.tokens for shape in sample)
+        if 0 < shared < _LEAST_SHARED_FRACTION * tokens and self.objective.group_size == 1:  # `longest` counts on it.
             return self.padded_packing(replace(packing, share_prefixes=False), ranks, target_cost, shape_cost)
         shape_cost *= ranks * len(self._first_steps) / self.steps
         usual = [shape for shape in sample if shape.tokens <= most] or [Shape(most, segments=1)]

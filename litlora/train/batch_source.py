@@ -45,6 +45,8 @@ class BatchSource:
     def _kl(self, examples: Examples, chosen: Sequence[int]) -> dict[int, float]:
         """KTO's estimate, from each prompt with an answer of the row before it. One serves the global batch."""
         rows, others, limit = examples.rows_of(chosen), [], self._trainer.inputs.max_length
+        if rows.min() == rows.max():
+            return dict.fromkeys(chosen, 0.0)
         for index, example in enumerate(chosen):
             other = chosen[(index - 1 - (rows[index - 1] == rows[index])) % len(chosen)]
             others.append([_with_answer_of(examples, example, other, limit)])

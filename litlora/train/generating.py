@@ -16,7 +16,7 @@ from litlora.parallel.launch import Report
 from litlora.parallel.watchdog import heartbeat
 from litlora.planner.hardware import GIB
 from litlora.planner.plan import Plan
-from litlora.planner.workload import MOST_SAMPLED_AT_ONCE
+from litlora.planner.sampling import MOST_AT_ONCE
 
 # Caching the adapters for generation needs this many times their float32 bytes. The cached B is padded with zeros, and
 # generation itself needs room too.
@@ -39,7 +39,7 @@ def generate(
     adapted = AdaptedModel.between_steps(model, cast=_has_room_for_casts(model, plan, ranks.device))
     engine = Engine(
         adapted,
-        batch_size=min(len(own), MOST_SAMPLED_AT_ONCE),
+        batch_size=min(len(own), MOST_AT_ONCE),
         cached_tokens=plan.cached_tokens or math.inf,
         state_tokens=plan.state_tokens,
         may_graph=may_graph and plan.sharding.holds_all_weights,

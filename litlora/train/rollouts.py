@@ -16,17 +16,18 @@ from litlora.chat_format.replies import ReplyParser
 from litlora.chat_format.tokenizer import Tokenizer
 from litlora.data.batches import GlobalBatch, count_steps
 from litlora.data.examples import answered, examples_of
-from litlora.errors import TrainingError
 from litlora.generation.engine import Request
 from litlora.generation.sampling import not_finite
 from litlora.options.inference import SamplingOptions
 from litlora.parallel.launch import Report
 from litlora.runs.folder import COMPLETIONS_FILE
+from litlora.train.divergence import Diverged
 from litlora.train.job import Job, Split
 from litlora.train.rewards import Rewarded, ToReward
 from litlora.train.trainer import Trainer
 
 _EPSILON = 1e-4  # Beside the deviation of a group's rewards, as in TRL
+_STEPS_WITHOUT_SIGNAL = 5  # In a row, before the run says so
 _PRINTED_SAMPLES, _PRINTED_CHARACTERS = 10, 200  # In a run, and of each text
 
 
@@ -46,7 +47,7 @@ class Rollouts:
     ) -> None:
         self._job, self._split, self._trainer, self._reward, self._report = job, split, trainer, reward, report
         self._prompts, self._steps = getattr(job, split), count_steps(job.train, job.options.train)
-        self._has_signal = False
+        self._steps_without_signal = 0
         self._log = (
             CompletionLog(job.out_dir / COMPLETIONS_FILE) if split == "train" and not trainer.ranks.index else None
         )
@@ -56,7 +57,9 @@ class Rollouts:
         requests = self._requests(batch)
         answers = [answer for answer in self._trainer.generate(requests, self._report) if answer is not None]
         if len(answers) < len(requests):
-            raise TrainingError(str(not_finite()))
+            if self._trainer.plan.precision.startswith("16-") or batch.step == 1:
+                raise Diverged(str(not_finite()))
+            raise Diverged("The model's predictions are not finite. Start again with a lower --optimizer.lr.")
         rows = np.repeat(self._job.row_numbers(self._split, batch.examples), size).tolist()
         ended = [answer[-1] in tokenizer.stop_ids for answer in answers]
         written = [answer[: len(answer) - stop] for answer, stop in zip(answers, ended, strict=True)]
@@ -107,7 +110,7 @@ class Rollouts:
         if self._log is not None:
             more = {name: values[: len(texts)] for name, values in rewarded.extras.items()}
             self._log.add(batch.step, more | {"row": row, "prompt": prompt, "completions": texts, "rewards": rewards})
-        self._has_signal |= bool(gains.any())
+        self._steps_without_signal = 0 if gains.any() else self._steps_without_signal + 1
         if batch.step % math.ceil(self._steps / _PRINTED_SAMPLES) == 0:
             best = int(gains[0].argmax())
             # As literals, so that control characters reach the terminal as text.
@@ -115,10 +118,11 @@ class Rollouts:
                 f"Prompt: {prompt[-_PRINTED_CHARACTERS:]!r}\n"
                 f"Best sample, with reward {rewards[best]}: {texts[best][:_PRINTED_CHARACTERS]!r}"
             )
-            if not self._has_signal:
+            if self._steps_without_signal >= min(batch.step, _STEPS_WITHOUT_SIGNAL):
                 self._report(
-                    "No prompt's answers have differed in reward so far, so there is nothing to learn from.\n"
-                    "Check the reward and --objective.max_new_tokens, or start from a supervised run."
+                    f"Since step {batch.step + 1 - self._steps_without_signal}, no prompt's answers have differed in "
+                    "reward, so there is nothing to learn from.\nUnless all are right, check the reward, "
+                    "--objective.max_new_tokens and the learning rate."
                 )
 
 

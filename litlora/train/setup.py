@@ -52,9 +52,10 @@ def set_up(job: Job, ranks: Ranks, report: Report) -> Trainer:
 
 
 def _first_batch(job: Job) -> GlobalBatch:
-    """For the checks. Ones stand in for the objective's columns, which would need the model."""
+    """For the checks. Constants stand in for the objective's columns, which would need the model."""
     batch = next(global_batches(job.train, job.options.train, job.options.data_seed))
-    return replace(batch, columns=dict.fromkeys(job.inputs.objective.columns, dict.fromkeys(batch.examples, 1.0)))
+    values = {name: {"in_prompt": 0, "reference": -3}.get(name, 1) for name in job.inputs.objective.columns}
+    return replace(batch, columns={name: dict.fromkeys(batch.examples, value) for name, value in values.items()})
 
 
 def _load(job: Job, precision: Precision, ranks: Ranks, first_batch: GlobalBatch, report: Report) -> Trainer:
@@ -183,10 +184,16 @@ def _capture_failure(trainer: Trainer, micro_batch: MicroBatch) -> str | None:
 
 
 def _dry_run(trainer: Trainer, run: Callable[[MicroBatch], None], micro_batch: MicroBatch) -> tuple[float, Tensor]:
-    """The summed loss and a sample of the gradients of one micro-batch. It zeroes the gradients afterwards."""
+    """The summed loss and a sample of the gradients of one micro-batch. It zeroes the gradients afterwards.
+
+    The metrics are added to the loss, since GRPO's alone does not depend on the weights.
+    """
     run(micro_batch)
     gradients = trainer.optimizer.gradients
-    outcome = trainer.optimizer.figures[0].item(), gradients[:: 1 + len(gradients) // _SAMPLED_GRADIENTS].clone()
+    outcome = (
+        trainer.optimizer.figures.abs().sum().item(),
+        gradients[:: 1 + len(gradients) // _SAMPLED_GRADIENTS].clone(),
+    )
     trainer.optimizer.zero_grad()
     return outcome
 

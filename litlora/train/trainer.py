@@ -230,6 +230,8 @@ class Trainer:
         return self.ranks.all_reduce_(total).cpu().double().numpy()
 
     def generate(self, requests: Sequence[Request], report: Report) -> list[list[int] | None]:
+        if self.plan.cached_tokens:  # Its KV cache is planned in place of the activations.
+            self._release_graphs()
         # Even if the plan trains without CUDA graphs, since decoding is always bound by kernel launches.
         may_graph = self.inputs.options.cuda_graphs is not False
         return generating.generate(self.model, self.plan, self.ranks, requests, may_graph, self._agree, report)

@@ -18,7 +18,7 @@ WITH_MOST_PARTS = ("dpo with a supervised term", "kto", "grpo with a KL penalty"
 
 def assert_same(result, expected):
     assert result.train_loss == pytest.approx(expected.train_loss, rel=1e-4, abs=1e-6)
-    assert result.val_loss == pytest.approx(expected.val_loss, rel=1e-4, abs=1e-6)
+    assert (result.val_loss or 0) == pytest.approx(expected.val_loss or 0, rel=1e-4, abs=1e-6)
     assert (result.train_reward, result.tokens) == (expected.train_reward, expected.tokens)
     torch.testing.assert_close(adapter_of(result), adapter_of(expected), atol=2e-4, rtol=0)
 
@@ -125,6 +125,14 @@ def test_what_an_objective_cannot_use_is_refused(options, message, tied_llama, t
         litlora.finetune_lora(tied_llama, **{"data.path": pairs(4)} | options, out_dir=tmp_path)
 
 
+def test_the_plan_counts_rounds_of_sampling(tied_llama):
+    options = options_of("grpo", tied_llama, rows=64) | {"accelerator": "cuda", "train.global_batch_size": 64}
+    options["objective"] = SAMPLING | {"max_new_tokens": 200}
+    fastest, least = (litlora.plan(**options, gpu="h100", optimize=aim) for aim in ("runtime", "memory"))
+    assert (fastest.sampled_at_once, least.sampled_at_once) == (192, 3)
+    assert least.estimated_seconds > 3 * fastest.estimated_seconds
+
+
 def test_full_fine_tuning_refuses_other_objectives(tied_llama, tmp_path):
     with pytest.raises(litlora.OptionError, match="use finetune_lora"):
         litlora.finetune_full(tied_llama, data=pairs(4), objective="dpo", out_dir=tmp_path)
@@ -144,9 +152,14 @@ def test_a_sweep_keeps_the_highest_reward(tied_llama, tmp_path):
 def test_a_gpu_gives_the_cpus_result(case, tied_llama, tmp_path):
     options = spectral(options_of(case, tied_llama, held_out=0))
     expected = litlora.finetune_lora(**options, out_dir=tmp_path / "cpu")
-    options |= {"accelerator": "cuda"}
-    assert_same(litlora.finetune_lora(**options, out_dir=tmp_path / "float32"), expected)
-    if "grpo" not in case:  # In 16 bits it would draw other samples.
-        options |= {"precision": "bf16-true", "cuda_graphs": True}
-        result = litlora.finetune_lora(**options, out_dir=tmp_path / "graphs")
-        assert result.plan.cuda_graphs and result.train_loss == pytest.approx(expected.train_loss, rel=0.05)
+    options |= {"accelerator": "cuda", "cuda_graphs": "auto" if "grpo" in case else True}
+    assert_same(litlora.finetune_lora(**options, out_dir=tmp_path / "cuda"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["dpo", "grpo"])
+def test_bfloat16_on_a_gpu(case, tied_llama, tmp_path):
+    options = options_of(case, tied_llama) | {"accelerator": "cuda", "precision": "bf16-true", "cuda_graphs": True}
+    result = litlora.finetune_lora(**options, out_dir=tmp_path)
+    assert result.plan.cuda_graphs and not result.skipped_steps and math.isfinite(result.val_loss)
+    assert case == "grpo" or result.train_loss[0] == pytest.approx(math.log(2), abs=0.02)

@@ -134,6 +134,9 @@ REFERENCES = {
         for op, tensors in ((aten.mm, 2), (aten.bmm, 2), (aten.addmm, 3), (aten.baddbmm, 3))
         for overload in ("default", "out", "dtype", "dtype_out")
     },
+    # A GPU's has no buffer.
+    aten.log_sigmoid_forward.default: lambda x: (torch.nn.functional.logsigmoid(x), None),
+    aten.log_sigmoid_backward.default: lambda d_y, x, _: d_y * (-x).sigmoid(),
     aten._softmax.default: lambda x, dim, _: x.softmax(dim),
     aten._log_softmax.default: lambda x, dim, _: x.log_softmax(dim),
     **{op: op for op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default)},
