@@ -89,10 +89,10 @@ COMMANDS = {
         "[MODEL]",
         [
             f"{_MODEL} --data train.jsonl",
-            "Qwen/Qwen3-8B --data train.jsonl --quantize nf4 --train.epochs 2",
+            "Qwen/Qwen3-8B --data pairs.jsonl --objective dpo --quantize nf4",
             "--config llama-3.1-8b/lora --data train.jsonl --devices 4",
         ],
-        f"{_TRAINING} lora_r quantize objective.name",
+        f"{_TRAINING} lora_r quantize",
         method="lora",
     ),
     "finetune_full": Command(

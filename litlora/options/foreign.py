@@ -61,10 +61,10 @@ TRAINING = (
         "train.global_batch_size",
         "Multiply by the accumulation steps and the devices. `train.micro_batch_size` only limits memory.",
     ),
-    Equivalent("rl stage pref_loss", "objective", "It is `sft`, `dpo`, `simpo`, `orpo`, `kto` or `grpo`."),
+    Equivalent("rl stage pref_loss", "objective.name", "It is `sft`, `dpo`, `simpo`, `orpo`, `kto` or `grpo`."),
     Equivalent(
         "loss_type loss_weights rpo_alpha pref_ftx",
-        "objective",
+        "objective.name",
         "Each has its default loss. `objective.sft_weight` adds a supervised term to DPO's.",
     ),
     Equivalent("beta rl_beta dpo_beta pref_beta orpo_alpha", "objective.beta"),

@@ -26,8 +26,7 @@ class TrainOptions:
     """The batch size, the length of the run, the learning rate schedule and checkpoints."""
 
     global_batch_size: int = 16
-    """Rows (or pairs, or prompts to sample for) per optimizer step, over all devices. Gradient accumulation is worked
-    out from it."""
+    """Rows, pairs or prompts per optimizer step, over all devices. Gradient accumulation follows from it."""
     micro_batch_size: int | None = None
     """The most examples or pairs in one micro-batch. It changes memory, speed and the amount of gradient
     accumulation, never the result. Default: chosen to fit the memory."""
@@ -126,11 +125,11 @@ class OptimizerOptions:
 
     name: OptimizerName | None = None
     """`spectral` trains adapters in fewer steps, at far higher rates than AdamW's. Default: `spectral`, but `adamw` if
-    `optimizer.lr` is a number, and for full fine-tuning."""
+    `optimizer.lr` is a number, and for full fine-tuning. With no name and no rate, any other `optimizer.*` option or a
+    `train.min_lr` means AdamW, in supervised training at 2e-4."""
     lr: float | Literal["auto"] = "auto"
     """The peak learning rate. `auto` derives it from the frozen weights' scale, the LoRA rank and the run's length. For
-    `finetune_full` it is 2e-5, or 3e-4 from random weights. With no name and no rate, any other `optimizer.*` option or
-    a `train.min_lr` means AdamW at 2e-4."""
+    `finetune_full` it is 2e-5, or 3e-4 from random weights."""
     weight_decay: float = 0.0
     """Decoupled weight decay of the adapters, or in full fine-tuning of every matrix. Norms and biases get none. Each
     step shrinks them by this times the learning rate."""

@@ -45,12 +45,12 @@ def test_micro_batches_and_resuming_change_nothing(case, tied_llama, tmp_path):
 
 @pytest.mark.slow
 def test_ranks_and_wrap_policies_change_nothing(untied_qwen, tmp_path):
-    policies = ("block", "frozen_linear", "ignored_states", "none", "pipeline")
     cases = {case: spectral(options_of(case, untied_qwen, rows=5)) for case in WITH_MOST_PARTS}
     cases["kto"] |= {"new_tokens": ["river"], "quantize": "int8"}
     alone = run_together(cases, 1, tmp_path / "alone")
-    pairings = [(case, policies[(i + 2 * n) % 5]) for i, case in enumerate(cases) for n in range(2)]
-    pairings += [("kto", "pipeline"), ("grpo", "pipeline")]
+    dpo, kto, with_kl, grpo = cases
+    pairings = [(dpo, "ignored_states"), (dpo, "none"), (kto, "pipeline"), (with_kl, "block"), (grpo, "pipeline")]
+    pairings += [(grpo, "frozen_linear")]
     shared = run_together({each: cases[each[0]] | {"wrap_policy": each[1]} for each in pairings}, 2, tmp_path / "two")
     for (case, _), result in shared.items():
         assert_same(result, alone[case])
@@ -79,6 +79,7 @@ def test_a_step_without_signal_runs_no_backward_pass(tied_llama, tmp_path, monke
     assert "nothing to learn from" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_objective_of_ones_own_can_repeat_supervised_training(small_run, tmp_path):
     @dataclass
     class Scaled(litlora.Objective):

@@ -16,7 +16,7 @@ STORED = Path(__file__).parents[1] / "stored"
 CHECKPOINT = Path("run/step-000004")
 
 
-@pytest.fixture(params=[*range(1, FORMAT + 1), "1-spectral"], autouse=True)
+@pytest.fixture(params=[*range(1, FORMAT + 1), "1-spectral", "1-dpo"], autouse=True)
 def inside_a_copy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored"))
 

@@ -1,4 +1,4 @@
-"""Store a checkpoint of today's format, which later releases must resume: `python -m tests.stored.make [spectral]`.
+"""Store a checkpoint of today's format, which later releases must resume: `python -m tests.stored.make [spectral|dpo]`.
 
 Run it when the format's number goes up, and keep the older folders. A folder that was released never changes.
 """
@@ -12,15 +12,20 @@ from pathlib import Path
 import litlora
 from litlora.runs.state import FORMAT
 from tests import tiny
+from tests.objectives.cases import pairs
 
 
 def main(*variant):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         tiny.write_checkpoint(folder / "model", hidden_size=12, intermediate_size=10, num_hidden_layers=2, head_dim=4)
+        data, objective = tiny.write_rows(folder / "train.jsonl", 12), "dpo" if "dpo" in variant else "sft"
+        if objective == "dpo":
+            data.write_text("".join(json.dumps(row) + "\n" for row in pairs(12)))
         result = litlora.finetune_lora(
             folder / "model",
-            data={"path": tiny.write_rows(folder / "train.jsonl", 12), "val_split_fraction": 0.25},
+            data={"path": data, "val_split_fraction": 0.25},
+            objective=objective,
             out_dir=folder / "run",
             accelerator="cpu",
             precision="32-true",

@@ -1,0 +1,107 @@
+checkpoint_dir: ./model
+method: lora
+out_dir: ./run
+resume: false
+accelerator: cpu
+devices: 1
+num_nodes: 1
+wrap_policy: auto
+optimize: runtime
+memory_limit: null
+precision: 32-true
+quantize: null
+matmul: exact
+grad_checkpoint: auto
+compile: auto
+cuda_graphs: auto
+lora_r: 2
+lora_alpha: null
+lora_dropout: 0.1
+lora_query: true
+lora_key: true
+lora_value: true
+lora_projection: true
+lora_mlp: true
+lora_head: true
+lora_target_modules: null
+lora_layers: null
+lora_rslora: false
+lora_dora: false
+new_tokens: null
+initial_adapter: null
+data:
+  path: ./train.jsonl
+  weights: null
+  url: null
+  download_dir: null
+  encoding: null
+  val_path: null
+  val_split_fraction: 0.25
+  seed: null
+  mask_prompt: true
+  prompt_style: auto
+  chat_template: null
+  template_kwargs: {}
+  system_prompt: null
+  prompt_template: null
+  labels: null
+  prompt_field: null
+  response_field: null
+  rejected_field: null
+  messages_field: null
+  text_field: null
+  response_marker: null
+  keep_reasoning: true
+  allow_json: false
+  skip_refused_rows: false
+  skip_by_label: null
+objective:
+  name: dpo
+  beta: 0.1
+  sft_weight: 0.0
+  gamma: null
+  desirable_weight: null
+  undesirable_weight: null
+  rewards: null
+  reward_weights: null
+  num_generations: null
+  max_new_tokens: null
+train:
+  global_batch_size: 4
+  micro_batch_size: null
+  epochs: null
+  max_steps: 6
+  max_time: null
+  max_seq_length: null
+  lr_schedule: cosine
+  lr_warmup_steps: null
+  lr_warmup_fraction: null
+  min_lr: 0.0
+  max_norm: 1.0
+  save_interval: 4
+  keep_checkpoints: null
+  hang_timeout: 600.0
+  log_interval: null
+eval:
+  interval: null
+  max_iters: null
+  patience: null
+  initial_validation: true
+  final_validation: true
+  max_new_tokens: 0
+  evaluate_example: first
+  samples: 3
+optimizer:
+  name: spectral
+  lr: 0.0049
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+log:
+  project: null
+  run: null
+  group: null
+logger_name: csv
+seed: 1337
