@@ -1,4 +1,4 @@
-"""Exact match on WikiSQL before and after the run of tutorials/first-finetune.md, beside AdamW for twice as long.
+"""Exact match on WikiSQL before and after the run of tutorials/first-finetune.md, beside a whole epoch of AdamW.
 
     python -m benchmarks wikisql FOLDER
 
@@ -27,7 +27,7 @@ from litlora.train.optimizer import learning_rate
 
 MARKER = "\nA: "
 MAX_NEW_TOKENS = 100
-SETTINGS = {"litlora": {"train.epochs": 0.5}, "adamw": {"optimizer.lr": 1e-3}}
+SETTINGS = {"litlora": {"train.epochs": 0.75, "train.global_batch_size": 8}, "adamw": {"optimizer.lr": 1e-3}}
 
 
 def train_peft(case: Case) -> torch.nn.Module:

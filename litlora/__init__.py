@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from litlora.objectives import Objective
     from litlora.train.callbacks import Event
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "CheckpointError",
     "DataError",

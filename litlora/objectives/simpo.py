@@ -13,7 +13,7 @@ class SimPO(Objective):
     gamma: float = 0.5
 
     data = "pairs"
-    rate_factor = 0.1
+    rate_factor = 0.05
     cross_entropy = "chosen_nll"
 
     def loss(self, answers: Answers) -> Losses:

@@ -65,7 +65,7 @@ class Rewards:
         self._named, self._weights = options.rewards, options.reward_weights or [1.0] * len(options.rewards)
         load = functools.cache(_load_file)
         self._functions = [_function(options, place, load) for place in range(len(self._named))]
-        names = [reward.rpartition(":")[2] for reward in self._named]
+        names = [reward.rpartition(":")[2].strip("<>") for reward in self._named]  # mlflow refuses `<lambda>`.
         self._names = [name if names.count(name) == 1 else f"{name}_{i + 1}" for i, name in enumerate(names)]
         self._stats: dict[str, DataStats] = {}
         self._columns: dict[str, None] = {}
@@ -84,7 +84,8 @@ class Rewards:
         given = self._arguments(ToReward("train", [], [], [], [], 0, 0, 0, 0), slice(0))
         for name, function in zip(self._names, self._functions, strict=True):
             try:
-                inspect.signature(function or (lambda: None)).bind(**_accepted(function or (lambda: None), given))
+                if function is not None:
+                    inspect.signature(function).bind(**_accepted(function, given))
             except TypeError as error:
                 raise OptionError(
                     f"The reward {name} can't be called: {error}. It gets `prompts`, `completions`, `completion_ids` "
