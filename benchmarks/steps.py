@@ -57,7 +57,9 @@ class Case:
 CASES = {
     "pythia-instructions": Case(PYTHIA_160M, "instructions", 24, 1e-3),
     "gpt2-instructions": Case(GPT2, "instructions", 16, 2e-3),
-    "gpt2-gsm8k": Case(GPT2, "gsm8k", 16, 4e-3),
+    "gpt2-gsm8k": Case(GPT2, "gsm8k", 16, 2e-3),
+    "gpt2-e2e": Case(GPT2, "e2e", 32, 2e-3),
+    "pythia-wikisql": Case(PYTHIA_160M, "wikisql", 16, 1e-3),
     "smollm2-instructions": Case(SMOLLM2_360M, "instructions", 16, 4e-3),
     "rank-8": Case(PYTHIA_160M, "instructions", 12, None, rank=8),
     "rank-64": Case(PYTHIA_160M, "instructions", 12, None, rank=64),
@@ -181,11 +183,11 @@ class Runs:
 
 def _train(options: dict[str, Any]) -> Outcome:
     times: list[float] = []
-    fixed = _SHARED | {"eval.initial_validation": False, "eval.samples": 0}
+    fixed = {"eval.initial_validation": False, "eval.samples": 0}
     fixed |= {"eval.interval": options["train.max_steps"], "callbacks": [lambda _: times.append(time.process_time())]}
     with tempfile.TemporaryDirectory() as out_dir, contextlib.redirect_stdout(sys.stderr):
         try:
-            result = litlora.finetune_lora(**options, **fixed, out_dir=out_dir)
+            result = litlora.finetune_lora(**_SHARED | options, **fixed, out_dir=out_dir)
         except litlora.TrainingError as error:
             print(error)
             return Outcome(math.inf, math.nan, options.get("optimizer.lr", math.nan))
