@@ -78,15 +78,19 @@ class Case:
     held_out: int = 0
 
 
-def _micro_batches(*sizes: int, **settings: Any) -> tuple[dict[str, Any], ...]:
-    return tuple({"per_device_train_batch_size": size, **settings} for size in sizes)
+def _micro_batches(*sizes: int) -> tuple[dict[str, Any], ...]:
+    return tuple({"per_device_train_batch_size": size, "learning_rate": TRL_RATE} for size in sizes)
+
+
+def _rates(*rates: float) -> tuple[dict[str, Any], ...]:
+    return tuple({"per_device_train_batch_size": 4, "learning_rate": rate} for rate in rates)
 
 
 CASES = {
     "dpo": Case("DPO, short pairs", "dpo", short_pairs, 16, 3, _micro_batches(2, 4, 16)),
     "dpo-long": Case("DPO, long prompts", "dpo", long_pairs, 4, 2, _micro_batches(1, 2)),
     "grpo": Case("GRPO", "grpo", questions, 4, 2, _micro_batches(2, 8)),
-    "accuracy": Case("DPO", "dpo", short_pairs, 16, 16, _micro_batches(4), HELD_OUT),
+    "accuracy": Case("DPO", "dpo", short_pairs, 16, 16, _rates(TRL_RATE, 1e-4, 5e-4), HELD_OUT),
 }
 
 
@@ -127,7 +131,6 @@ def run_trl(case: Case, model: str, train: Rows, held_out: Rows, out_dir: str, *
         gradient_accumulation_steps=per_step // settings["per_device_train_batch_size"],
         per_device_eval_batch_size=settings["per_device_train_batch_size"],
         max_steps=case.steps,
-        learning_rate=TRL_RATE,
         model_init_kwargs={"dtype": "float32" if DEVICE.type == "cpu" else "bfloat16"},
         bf16=DEVICE.type != "cpu",
         use_cpu=DEVICE.type == "cpu",
@@ -174,14 +177,16 @@ def main(parser: argparse.ArgumentParser) -> None:
     speeds = []
     for case in map(CASES.__getitem__, args.cases):
         ours = measure(run_litlora, case, {})
-        theirs = min((measure(run_trl, case, each) for each in case.trl_settings), key=lambda each: each.seconds)
+        peers = [measure(run_trl, case, each) for each in case.trl_settings]
         if case.held_out:
+            names = ["litlora", *(f"TRL at {each['learning_rate']:g}" for each in case.trl_settings)]
             lines = [
-                row(name, *(f"{each.figures[figure]:.2f}" for figure in theirs.figures), f"{each.seconds:.0f} s")
-                for name, each in (("litlora", ours), ("TRL", theirs))
+                row(name, *(f"{each.figures[figure]:.2f}" for figure in peers[0].figures), f"{each.seconds:.0f} s")
+                for name, each in zip(names, [ours, *peers], strict=True)
             ]
             publish("accuracy", [header("Held out", "Loss", "Accuracy", "Margin", "Training"), *lines], args.write)
             continue
+        theirs = min(peers, key=lambda each: each.seconds)
         cells = [f"{each.seconds / case.steps:.1f} s, {each.peak_gib:.1f} GiB" for each in (ours, theirs)]
         speeds.append(
             row(f"{case.title}, {case.rows_per_step} a step", *cells, f"{theirs.seconds / ours.seconds:.1f}x")

@@ -11,7 +11,6 @@ so the benchmark can be stopped and started again.
 import argparse
 import contextlib
 import csv
-import itertools
 import json
 import math
 import random
@@ -51,16 +50,17 @@ class Case:
     rank: int = 16
     rows: int | None = None  # To train on, if not all
     searches_spectral: bool = True
+    seeds: tuple[int, ...] = (1337,)
 
 
 # The rule of `auto` was fitted on E2E, with Pythia-70M, DistilGPT2 and SmolLM2-135M.
 CASES = {
-    "pythia-instructions": Case(PYTHIA_160M, "instructions", 24, 1e-3),
-    "gpt2-instructions": Case(GPT2, "instructions", 16, 2e-3),
+    "pythia-instructions": Case(PYTHIA_160M, "instructions", 24, 1e-3, seeds=(1337, 1)),
+    "gpt2-instructions": Case(GPT2, "instructions", 16, 2e-3, seeds=(1337, 1)),
     "gpt2-gsm8k": Case(GPT2, "gsm8k", 16, 2e-3),
     "gpt2-e2e": Case(GPT2, "e2e", 32, 2e-3),
-    "pythia-wikisql": Case(PYTHIA_160M, "wikisql", 16, 1e-3),
-    "smollm2-instructions": Case(SMOLLM2_360M, "instructions", 16, 4e-3),
+    "pythia-wikisql": Case(PYTHIA_160M, "wikisql", 16, 1e-3, seeds=(1337, 1)),
+    "smollm2-instructions": Case(SMOLLM2_360M, "instructions", 16, 4e-3, seeds=(1337, 1)),
     "rank-8": Case(PYTHIA_160M, "instructions", 12, None, rank=8),
     "rank-64": Case(PYTHIA_160M, "instructions", 12, None, rank=64),
     "5-epochs": Case(PYTHIA_160M, "instructions", 40, None, rows=64),
@@ -271,18 +271,18 @@ def sweep_cost(parser: argparse.ArgumentParser) -> None:
 def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1337])
+    parser.add_argument("--seeds", nargs="+", type=int, help="In place of each case's own.")
     parser.add_argument("--results", type=Path, default=Path("out/steps.jsonl"), help="The file of finished runs.")
     parser.add_argument("--only_tables", action="store_true", help="Train nothing, and show what the file has.")
     add_write_option(parser)
     args = parser.parse_args()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     losses, gains = {}, {}
-    for name, seed in itertools.product(args.cases, args.seeds):
-        case = CASES[name]
+    cases = map(CASES.__getitem__, args.cases)
+    for case, seed in [(case, seed) for case in cases for seed in args.seeds or case.seeds]:
         runs = Runs(case, seed, args.folder, args.results, may_train=not args.only_tables)
         notes = [f"{case.steps} steps", *[f"rank {case.rank}"] * (case.rank != 16)]
-        notes += [*[f"{case.rows} rows"] * bool(case.rows), *[f"seed {seed}"] * (len(args.seeds) > 1)]
+        notes += [*[f"{case.rows} rows"] * bool(case.rows), *[f"seed {seed}"] * (len(args.seeds or case.seeds) > 1)]
         label = ", ".join([case.model.partition("/")[2], case.data, *notes])
         losses[label] = _loss_row(runs)
         if case.adamw_rate is not None:
