@@ -278,8 +278,8 @@ def main(parser: argparse.ArgumentParser) -> None:
     args = parser.parse_args()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     losses, gains = {}, {}
-    cases = map(CASES.__getitem__, args.cases)
-    for case, seed in [(case, seed) for case in cases for seed in args.seeds or case.seeds]:
+    wanted = [(CASES[name], seed) for name in args.cases for seed in args.seeds or CASES[name].seeds]
+    for case, seed in wanted:
         runs = Runs(case, seed, args.folder, args.results, may_train=not args.only_tables)
         notes = [f"{case.steps} steps", *[f"rank {case.rank}"] * (case.rank != 16)]
         notes += [*[f"{case.rows} rows"] * bool(case.rows), *[f"seed {seed}"] * (len(args.seeds or case.seeds) > 1)]
