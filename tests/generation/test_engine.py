@@ -57,7 +57,7 @@ def alone(model, request):
 def small_chunks(monkeypatch):
     """Prompts are prefilled in chunks, and the KV cache has to grow."""
     monkeypatch.setattr("litlora.generation.engine.FORWARD_TOKENS", 11)
-    monkeypatch.setattr("litlora.generation.engine._CAPACITY_STEP", 2)
+    monkeypatch.setattr("litlora.generation.engine.CAPACITY_STEP", 2)
     monkeypatch.setattr("litlora.generation.engine._USUAL_ANSWER", 2)
 
 

@@ -161,7 +161,7 @@ def test_graphed_steps_equal_eager_ones(peft_adapters, replays, small_chunks):  
 
 @pytest.mark.parametrize("variant", ["llama", "lfm2"])
 def test_repeating_and_padding_a_graphed_step_change_no_slot(variant, tmp_path, replays, small_chunks, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("litlora.generation.engine._CAPACITY_STEP", 32)
+    monkeypatch.setattr("litlora.generation.engine.CAPACITY_STEP", 32)
     model, _ = tiny.load_model(write_variant(variant, tmp_path), LORA)
     list(check_comings_and_goings(model, graphed(model)))
     assert max(replays) > 2
