@@ -46,7 +46,7 @@ def short_pairs(folder: Path) -> Rows:
 def long_pairs(folder: Path) -> Rows:
     """Each has a passage of its own, and its rejected answer is another row's."""
     rows = map(json.loads, (folder / "dolly.jsonl").read_bytes().splitlines())
-    rows = [each for each in rows if 1500 < len(each["context"]) < 2500 and len(each["response"]) < 250]
+    rows = [each for each in rows if 900 < len(each["context"]) < 2000 and len(each["response"]) < 250]
     prompts = (f"{each['context']}\n\n{each['instruction']}" for each in rows)
     return [_pair(prompt, rows[i]["response"], rows[i - 1]["response"]) for i, prompt in enumerate(prompts)]
 
@@ -87,9 +87,9 @@ def _rates(*rates: float) -> tuple[dict[str, Any], ...]:
 
 
 CASES = {
-    "dpo": Case("DPO, short pairs", "dpo", short_pairs, 16, 3, _micro_batches(2, 4, 16)),
+    "dpo": Case("DPO, short pairs", "dpo", short_pairs, 16, 3, _micro_batches(1, 2, 4)),
     "dpo-long": Case("DPO, long prompts", "dpo", long_pairs, 4, 2, _micro_batches(1, 2)),
-    "grpo": Case("GRPO", "grpo", questions, 4, 2, _micro_batches(2, 8)),
+    "grpo": Case("GRPO", "grpo", questions, 4, 2, _micro_batches(1, 4)),
     "accuracy": Case("DPO", "dpo", short_pairs, 16, 16, _rates(TRL_RATE, 1e-4, 5e-4), HELD_OUT),
 }
 
