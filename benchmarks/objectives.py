@@ -1,7 +1,7 @@
 """DPO and GRPO beside TRL, on the same rows, each run in a process of its own.
 
     python -m benchmarks objectives FOLDER
-    python -m benchmarks objectives FOLDER --cases accuracy
+    python -m benchmarks objectives FOLDER --cases accuracy --precision 32-true
 
 FOLDER holds preference_alpaca.json, dolly.jsonl and gsm8k/train.jsonl. A run's time is that of all its steps, with the
 reference model and the sampling, and without loading. TRL runs at several settings, and its fastest is reported.
@@ -26,7 +26,7 @@ import torch
 import litlora
 from benchmarks.peers import TARGETS
 from benchmarks.tables import add_write_option, header, publish, row
-from litlora.planner.hardware import GIB
+from litlora.planner.hardware import GIB, native_precision
 from litlora.train.memory import peak_bytes
 
 Rows = list[dict[str, Any]]
@@ -109,7 +109,6 @@ def run_litlora(case: Case, model: str, train: Rows, held_out: Rows, out_dir: st
         train={"global_batch_size": case.rows_per_step},
         eval={"samples": 0, "initial_validation": False, "interval": case.steps},
         lora_r=RANK,
-        precision="32-true" if DEVICE.type == "cpu" else "bf16-true",
         out_dir=out_dir,
         **options,
     )
@@ -117,7 +116,9 @@ def run_litlora(case: Case, model: str, train: Rows, held_out: Rows, out_dir: st
     return Outcome(result.train_seconds, result.ranks[0].peak_gib, figures)
 
 
-def run_trl(case: Case, model: str, train: Rows, held_out: Rows, out_dir: str, **settings: Any) -> Outcome:
+def run_trl(
+    case: Case, model: str, train: Rows, held_out: Rows, out_dir: str, precision: str, **settings: Any
+) -> Outcome:
     import trl
     from datasets import Dataset
     from peft import LoraConfig
@@ -131,8 +132,8 @@ def run_trl(case: Case, model: str, train: Rows, held_out: Rows, out_dir: str, *
         gradient_accumulation_steps=per_step // settings["per_device_train_batch_size"],
         per_device_eval_batch_size=settings["per_device_train_batch_size"],
         max_steps=case.steps,
-        model_init_kwargs={"dtype": "float32" if DEVICE.type == "cpu" else "bfloat16"},
-        bf16=DEVICE.type != "cpu",
+        model_init_kwargs={"dtype": "bfloat16" if precision == "bf16-true" else "float32"},
+        bf16=precision == "bf16-true",
         use_cpu=DEVICE.type == "cpu",
         gradient_checkpointing=False,
         save_strategy="no",
@@ -167,10 +168,13 @@ def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["dpo", "dpo-long", "grpo"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    default = "bf16-true" if native_precision(DEVICE) == "bf16-true" else "32-true"
+    parser.add_argument("--precision", choices=["bf16-true", "32-true"], default=default)
     add_write_option(parser)
     args = parser.parse_args()
 
     def measure(run: Callable[..., Outcome], case: Case, settings: dict[str, Any]) -> Outcome:
+        settings = settings | {"precision": args.precision}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(_run, run, case, args.model, args.folder, settings).result()
 
@@ -192,4 +196,5 @@ def main(parser: argparse.ArgumentParser) -> None:
             row(f"{case.title}, {case.rows_per_step} a step", *cells, f"{theirs.seconds / ours.seconds:.1f}x")
         )
     if speeds:
-        publish("objectives", [header("A step, and peak memory", "litlora", "TRL", "Speed"), *speeds], args.write)
+        titles = header(f"A step and peak memory, {args.precision}", "litlora", "TRL", "Speed")
+        publish(f"objectives {DEVICE.type} {args.precision}", [titles, *speeds], args.write)
