@@ -159,8 +159,12 @@ def test_a_gpu_gives_the_cpus_result(case, tied_llama, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["dpo", "grpo"])
-def test_bfloat16_on_a_gpu(case, tied_llama, tmp_path):
-    options = options_of(case, tied_llama) | {"accelerator": "cuda", "precision": "bf16-true", "cuda_graphs": True}
-    result = litlora.finetune_lora(**options, out_dir=tmp_path)
-    assert result.plan.cuda_graphs and not result.skipped_steps and math.isfinite(result.val_loss)
-    assert case == "grpo" or result.train_loss[0] == pytest.approx(math.log(2), abs=0.02)
+def test_a_gpus_default_precision(case, tied_llama, tmp_path):
+    """That is bfloat16, or on an older GPU float16 with a scaled loss."""
+    options = spectral(options_of(case, tied_llama))
+    expected = litlora.finetune_lora(**options, out_dir=tmp_path / "cpu")
+    del options["precision"]
+    result = litlora.finetune_lora(**options | {"accelerator": "cuda", "cuda_graphs": True}, out_dir=tmp_path / "cuda")
+    assert "16" in result.plan.precision and result.plan.cuda_graphs
+    assert not result.skipped_steps and math.isfinite(result.val_loss)
+    assert case == "grpo" or result.train_loss == pytest.approx(expected.train_loss, abs=0.003)  # Samples may differ.
