@@ -16,7 +16,9 @@ from litlora.ops.kernels import uses
 from litlora.quant.format import named_format
 
 _TILE_ROWS = 32
-_IS_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkldnn.is_available()
+_ONEDNN_USES = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_IS_AVX2 = _ONEDNN_USES == "AVX2"
+_IS_AMD_AVX512 = _ONEDNN_USES == "AVX512" and torch.cpu.get_capabilities().get("sse4a")  # Only AMD has SSE4a.
 _recomputing = ContextVar("recomputing", default=False)
 
 
@@ -194,25 +196,34 @@ def backward_product(
 
 
 def exact_product(x: Tensor, weight: Tensor, xa: Tensor | None, b: Tensor | None) -> Tensor:
-    if x.is_cpu and (y := _few_rows_product(x, weight)) is not None:
+    if x.is_cpu and (y := _cpu_product(x, weight)) is not None:
         return y if xa is None or b is None else y.addmm_(xa, b.T)
     return x @ weight.T if xa is None or b is None else (xa @ b.T).addmm_(x, weight.T)
 
 
-def _few_rows_product(x: Tensor, weight: Tensor) -> Tensor | None:
-    """For a few tokens, a CPU's matmul mostly repacks the weight. None where no other way is known to be faster."""
+def _cpu_product(x: Tensor, weight: Tensor) -> Tensor | None:
+    """`x @ weight.T` where MKL is slow in float32. None where no other way is known to be faster."""
     rows = x.shape[0]
-    if not 1 < rows <= 64 or x.dtype != torch.float32 or weight.numel() < 2**18 or not weight.is_contiguous():
+    if rows < 2 or x.dtype != torch.float32 or weight.numel() < 2**18:
         return None
-    # As the left operand, the weight is read where it lies: by MKL for up to 6 tokens, and by oneDNN for any number.
+    if _IS_AMD_AVX512 and (weight.is_contiguous() or weight.T.is_contiguous()):  # MKL has half oneDNN's speed there.
+        return _onednn_product(x.contiguous(), weight)
+    if rows > 64 or not weight.is_contiguous():
+        return None
+    # For a few tokens, a matmul mostly repacks the weight. As the left operand, the weight is read where it lies: by
+    # MKL for up to 6 tokens, and by oneDNN for any number.
     if _IS_AVX2 and rows <= 6:
         return (weight @ x.contiguous().T).T.contiguous()
     if _IS_AVX2 and rows <= 24:
-        return torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T.contiguous()
+        return _onednn_product(weight, x.contiguous()).T.contiguous()
     if weight.numel() < 2**23 or len(weight) % _TILE_ROWS:
         return None
     tiles = weight.view(-1, _TILE_ROWS, weight.shape[1])  # The repacked tile stays in the cache.
     return torch.bmm(x.expand(len(tiles), -1, -1), tiles.mT).transpose(0, 1).reshape(rows, -1)
+
+
+def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 @forward_product.register_fake
